@@ -1,0 +1,201 @@
+"""The callback that users add to `learn()`."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from interference_monitor import (
+    BlockSpec,
+    History,
+    InterferenceMonitor,
+    Settings,
+    Transitions,
+    paper_recipe,
+)
+from interference_monitor.diagnosis import summarise
+from interference_sb3 import capture, conventions
+from interference_sb3.feeds import Feed, ReplayFeed, RolloutFeed
+from interference_sb3.learners import learner_for, stock_class
+from interference_sb3.stretch import Stretch
+
+if TYPE_CHECKING:
+    from interference_monitor.diagnosis import Summary
+
+_NESTED = (
+    "InterferenceCallback must see every step, so it cannot sit inside another callback such as "
+    "EveryNTimesteps. Pass it to `learn(callback=[...])` itself, and thin it with `measure_every`."
+)
+_started: "weakref.WeakSet[InterferenceCallback]" = weakref.WeakSet()
+
+
+class InterferenceCallback(BaseCallback):
+    """Measures how much each gradient step raises the squared TD error on past transitions.
+
+    :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
+    :param probe_size: weighted rows from the reservoir to measure on; by default 256.
+    :param measure_every: measure one update in this many, in short runs at random places.
+        "auto" chooses from the sizes of the run, to add about 5% to it.
+    :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
+    :param eval_set: measure on all of these transitions, or a saved file of them, and not the past.
+    :param window: timesteps for each point of the curves; by default 1,000, less in a run of
+        under 10,000 and more in one of over a million.
+    :param name: the prefix of tags and files.
+    :param seed: of the monitor's own random numbers. Training's are never touched.
+    """
+
+    def __init__(
+        self,
+        *,
+        reservoir_size: int | None = None,
+        probe_size: int | None = None,
+        measure_every: int | Literal["auto"] = "auto",
+        blocks: BlockSpec = "head",
+        eval_set: Transitions | str | os.PathLike[str] | None = None,
+        window: int | None = None,
+        name: str = "interference",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self._settings = Settings(
+            reservoir_size, probe_size, measure_every, blocks, eval_set, window, name, seed
+        )
+        self._monitor: InterferenceMonitor | None = None
+        self._stretch: Stretch | None = None
+        self._feed: Feed | None = None
+
+    @classmethod
+    def paper(cls, **overrides: Any) -> "InterferenceCallback":
+        """The paper's recipe: a reservoir of 1,000, every row, every update."""
+        return cls(**paper_recipe(overrides))
+
+    @property
+    def history(self) -> History:
+        """All that was measured on the latest model, over all its `learn()` calls."""
+        return History() if self._monitor is None else self._monitor.history
+
+    @property
+    def transitions(self) -> Transitions:
+        """A uniform sample of the past, to save or to pass as another callback's `eval_set`."""
+        if self._monitor is None or self._stretch is None:
+            raise ValueError("There are no transitions before training has started.")
+        return conventions.from_model(self._monitor.transitions, self._stretch.model)
+
+    def summary(self) -> "Summary":
+        """The run in a few lines; print it."""
+        return summarise(self.history)
+
+    @contextmanager
+    def offline(self, model: BaseAlgorithm) -> Iterator["InterferenceCallback"]:
+        """Measure direct calls of `model.train()`. The curves then count updates."""
+        if not isinstance(model, OffPolicyAlgorithm):
+            raise ValueError("Offline training needs an algorithm with a replay buffer.")
+        self._start(model, "update")
+        try:
+            yield self
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Let go of the model and write the last window. A `learn()` that returns does this."""
+        if self._stretch is not None:
+            self._stretch.close()
+
+    def _on_training_start(self) -> None:
+        if self.parent is not None:
+            raise ValueError(_NESTED)
+        self._start(self.model, "timestep")
+
+    def _on_step(self) -> bool:
+        if self._feed is None:
+            raise ValueError(_NESTED)
+        self._feed.on_step(self.locals)
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if self._stretch is None or not self._stretch.is_open:
+            return
+        if self._stretch.lost_its_optimizer:  # The policy was rebuilt, as for a reset of weights.
+            self.close()
+            self._start(self.model, "timestep")
+        self._stretch.on_rollout_end()
+
+    def _on_training_end(self) -> None:
+        self.close()
+
+    def _start(self, model: Any, x_axis: Literal["timestep", "update"]) -> None:
+        learner = learner_for(model)
+        self._refuse_namesakes(model)
+        self.close()
+        previous, monitor, feed = self._stretch, self._monitor, self._feed
+        if monitor is None or feed is None or previous is None or previous.model is not model:
+            previous = None
+            monitor = InterferenceMonitor(learner, **self._settings_for(model))
+            feed = self._feed_for(model, monitor)
+        folder, writer = capture.log_destination(model)
+        monitor.start(
+            learner,
+            sample=conventions.sample_row(model),
+            folder=folder,
+            writer=writer,
+            x_axis=x_axis,
+            timestep=model.num_timesteps,
+            total_timesteps=capture.planned_timesteps(model) if x_axis == "timestep" else None,
+        )
+        feed.start()
+        for note in self._notes(model, is_first=previous is None):
+            monitor.note(note)
+        self._monitor, self._feed = monitor, feed
+        self._stretch = Stretch(learner, monitor, feed, previous and previous.iteration)
+        _started.add(self)
+
+    def _refuse_namesakes(self, model: Any) -> None:
+        for other in _started:
+            stretch = other._stretch
+            if stretch is None or stretch.model is not model:
+                continue
+            if not stretch.is_current:
+                other.close()
+            elif other._settings.name == self._settings.name and stretch.model is model:
+                raise ValueError(
+                    f"Two InterferenceCallbacks are called {self._settings.name!r}, so their "
+                    "curves would mix. Give one of them another `name`."
+                )
+
+    def _settings_for(self, model: Any) -> dict[str, Any]:
+        eval_set = self._settings.eval_set
+        if not isinstance(eval_set, Transitions):
+            return vars(self._settings)
+        if not capture.has_raw_observations(model):
+            raise ValueError(
+                "`eval_set` cannot be normalised, because another wrapper changes observations "
+                "after VecNormalize. Make VecNormalize the outermost wrapper."
+            )
+        return vars(self._settings) | {"eval_set": conventions.for_model(eval_set, model)}
+
+    def _feed_for(self, model: Any, monitor: InterferenceMonitor) -> Feed:
+        if self._settings.eval_set is not None:
+            return Feed(model, monitor)
+        return (ReplayFeed if isinstance(model, OffPolicyAlgorithm) else RolloutFeed)(
+            model, monitor
+        )
+
+    def _notes(self, model: Any, is_first: bool) -> Iterator[str]:
+        stock: Any = stock_class(model)
+        if type(model).train is not stock.train:
+            yield f"{type(model).__name__} has its own train(); the TD error is {stock.__name__}'s."
+        if self._settings.eval_set is not None:
+            return
+        buffer = getattr(model, "replay_buffer", None)
+        if isinstance(buffer, HerReplayBuffer):
+            yield "HER: rows are the transitions as they happened, with no relabelled goals."
+        if not capture.has_raw_observations(model):
+            yield "A wrapper follows VecNormalize, so observations stay normalised as first seen."
+        if is_first and model.num_timesteps and not (buffer and buffer.size()):
+            yield f"Resumed with no stored transitions: the past starts at {model.num_timesteps:,}."

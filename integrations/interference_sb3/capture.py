@@ -1,0 +1,147 @@
+"""Every read of SB3's private attributes, and of the way its buffers and loggers are laid out."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.logger import TensorBoardOutputFormat
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecCheckNan, VecMonitor, VecVideoRecorder
+from torch.utils.tensorboard import SummaryWriter
+
+from interference_monitor import Transitions, map_observations
+
+_PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
+
+
+def target_syncs(model: Any) -> int:
+    """How often DQN or QRDQN has synced its target, by a counter that survives reset and load."""
+    if type(model)._on_step.__module__.partition(".")[0] not in (
+        "stable_baselines3",
+        "sb3_contrib",
+    ):
+        return 0  # A subclass keeps its own time. The monitor then sees the target move.
+    return int(model._n_calls // max(model.target_update_interval // model.n_envs, 1))
+
+
+def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:
+    """The run's folder and writer. SB3's default logger has only a temporary folder."""
+    logger = getattr(model, "_logger", None)
+    for output in logger.output_formats if logger else []:
+        if isinstance(output, TensorBoardOutputFormat):
+            return output.writer.get_logdir(), output.writer
+    return (model.logger.get_dir() if model._custom_logger else None), None
+
+
+def planned_timesteps(model: Any) -> float:
+    return float(model._total_timesteps)
+
+
+def has_raw_observations(model: Any) -> bool:
+    """False where a wrapper outside `VecNormalize` reworks the normalised observations."""
+    wrapper, env = model.get_vec_normalize_env(), model.get_env()
+    if wrapper is None or not wrapper.norm_obs or isinstance(model, OffPolicyAlgorithm):
+        return True
+    while isinstance(env, _PASS_OBSERVATIONS_ON):
+        env = env.venv
+    return env is wrapper
+
+
+class BufferReader:
+    """Reads a replay buffer's arrays. Its `sample` would draw from the global generator.
+
+    Slots are numbered in the order in which they were written, and rows slot by slot.
+    """
+
+    def __init__(self, buffer: Any) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise ValueError(
+                f"The replay buffer, a {type(buffer).__name__}, cannot be read. "
+                "Use a subclass of SB3's ReplayBuffer, or pass an `eval_set`."
+            )
+        self.buffer: Any = buffer
+        self._steps = getattr(buffer, "n_steps", 1)
+        self.spare_slots = buffer.buffer_size - self._steps - 2
+        if self.spare_slots < 1:
+            raise ValueError(
+                f"The replay buffer holds only {buffer.buffer_size} steps of each environment. "
+                "Raise `buffer_size`, or pass an `eval_set`."
+            )
+        self._written = buffer.pos + buffer.full * buffer.buffer_size
+        # Saving memory, a full buffer's oldest observation is already overwritten.
+        self._reported = (buffer.pos + buffer.optimize_memory_usage) * buffer.full
+
+    def was_emptied(self) -> bool:
+        return not self.buffer.full and self.buffer.pos < self._written
+
+    def new_rows(self) -> tuple[int, int]:
+        """The numbers of the rows that became complete since the last call."""
+        buffer = self.buffer
+        self._written += (buffer.pos - self._written) % buffer.buffer_size
+        start = self._reported
+        self._reported = max(start, self._written - (self._steps - 1))
+        return start * buffer.n_envs, self._reported * buffer.n_envs
+
+    def fetch(self, rows: np.ndarray) -> Transitions:
+        buffer = self.buffer
+        slots, envs = np.divmod(rows, buffer.n_envs)
+        slots %= buffer.buffer_size
+        rewards, last, steps = buffer.rewards[slots, envs], slots, None
+        if self._steps > 1:
+            ahead = (slots[:, None] + np.arange(self._steps)) % buffer.buffer_size, envs[:, None]
+            ends = (buffer.dones[ahead] + buffer.timeouts[ahead]) > 0
+            steps = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, self._steps)
+            rewards, last = buffer.rewards[ahead], (slots + steps - 1) % buffer.buffer_size
+        if buffer.optimize_memory_usage:
+            following = buffer.observations[(last + 1) % buffer.buffer_size, envs]
+        else:
+            following = map_observations(lambda array: array[last, envs], buffer.next_observations)
+        return Transitions(
+            map_observations(lambda array: array[slots, envs], buffer.observations),
+            buffer.actions[slots, envs],
+            rewards,
+            following,
+            buffer.dones[last, envs] * (1 - buffer.timeouts[last, envs]),
+            steps,
+        )
+
+
+class StepReader:
+    """Reads on-policy steps from the rollout loop, before SB3 adds γ·V to truncated rewards."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._wrapper = model.get_vec_normalize_env()
+        self._unnormalise = (
+            self._wrapper is not None and self._wrapper.norm_obs and has_raw_observations(model)
+        )
+        self._observations = self._raw(model._last_obs)
+
+    def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
+        """The arguments of `InterferenceMonitor.observe`, from the loop's local variables."""
+        observations = self._observations if self._unnormalise else self._model._last_obs
+        following = self._observations = self._raw(loop["new_obs"])
+        terminated = loop["dones"]
+        if terminated.any():
+            terminated, following = terminated.copy(), map_observations(np.copy, following)
+            for env in np.flatnonzero(terminated).tolist():
+                info = loop["infos"][env]
+                last = info.get("terminal_observation")
+                if last is not None:
+                    terminated[env] = not info.get("TimeLimit.truncated", False)
+                    last = self._wrapper.unnormalize_obs(last) if self._unnormalise else last
+                    _set_row(following, env, last)
+        rewards = loop["rewards"] if self._wrapper is None else self._wrapper.get_original_reward()
+        actions = loop.get("clipped_actions", loop["actions"])
+        return observations, actions, rewards, following, terminated
+
+    def _raw(self, observations: Any) -> Any:
+        return self._wrapper.get_original_obs() if self._unnormalise else observations
+
+
+def _set_row(observations: Any, row: int, value: Any) -> None:
+    if isinstance(observations, dict):
+        for key, array in observations.items():
+            array[row] = value[key]
+    else:
+        observations[row] = value

@@ -1,0 +1,65 @@
+"""Bring a model's transitions to the monitor."""
+
+from typing import Any
+
+from interference_monitor import InterferenceMonitor
+from interference_sb3.capture import BufferReader, StepReader
+
+
+class Feed:
+    """Brings none, for a monitor that has an `eval_set`. It only keeps the time."""
+
+    def __init__(self, model: Any, monitor: InterferenceMonitor) -> None:
+        self._model, self._monitor = model, monitor
+
+    def start(self) -> None:
+        """Called when a stretch of training starts."""
+
+    def on_step(self, loop: dict[str, Any]) -> None:
+        """Called after each environment step, before SB3 stores it."""
+        self._monitor.advance(self._model.num_timesteps)
+
+    def catch_up(self) -> None:
+        """Called before each update and when training ends."""
+
+
+class RolloutFeed(Feed):
+    def start(self) -> None:
+        self._reader = StepReader(self._model)
+
+    def on_step(self, loop: dict[str, Any]) -> None:
+        self._monitor.observe(*self._reader.read(loop))
+
+
+class ReplayFeed(Feed):
+    """Offers rows by number, and has them read in bulk before the buffer overwrites them."""
+
+    def __init__(self, model: Any, monitor: InterferenceMonitor) -> None:
+        super().__init__(model, monitor)
+        self._reader = BufferReader(model.replay_buffer)
+        self._steps_to_read = 0
+
+    def start(self) -> None:
+        self._read_now()
+
+    def on_step(self, loop: dict[str, Any]) -> None:
+        self._monitor.advance(self._model.num_timesteps)
+        self._steps_to_read -= 1
+        if self._steps_to_read <= 0:
+            self._read_now()
+
+    def catch_up(self) -> None:
+        buffer = self._model.replay_buffer
+        if buffer is not self._reader.buffer:
+            self._reader = BufferReader(buffer)
+            if buffer.size():  # A loaded buffer is the past, and may repeat what was seen.
+                self._monitor.forget_past()
+            self._read_now()
+        elif self._reader.was_emptied():
+            self._reader = BufferReader(buffer)
+        self._monitor.offer(self._reader.fetch, *self._reader.new_rows())
+
+    def _read_now(self) -> None:
+        self.catch_up()
+        self._monitor.read_offers()
+        self._steps_to_read = max(1, self._reader.spare_slots // 2)

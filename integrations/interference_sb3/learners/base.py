@@ -1,0 +1,53 @@
+"""What all SB3 learners share."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from interference_monitor import InterferenceMonitor, Learner, Normaliser, StepHooks
+from interference_sb3.normalisation import NormalisationTracker
+
+
+class ModelLearner(Learner):
+    """The TD error of an SB3 model, and where its updates begin and end."""
+
+    starts_with_rollout_end = False
+    """Whether the first update after a rollout moves weights before any optimizer steps."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._normalisation = NormalisationTracker(model)
+
+    @property
+    def gamma(self) -> float:  # type: ignore[override]
+        buffer: Any = getattr(self.model, "replay_buffer", None)
+        return float(buffer.gamma if hasattr(buffer, "n_steps") else self.model.gamma)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The one whose steps are the updates."""
+        optimizer: Optimizer = self.model.policy.optimizer
+        return optimizer
+
+    def normaliser(self) -> Normaliser | None:
+        return self._normalisation.current()
+
+    def iteration(self) -> Hashable:
+        """A value that changes when the target does. By default it does for every update."""
+        return object()
+
+    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+        """Hooks on the model's other optimizers."""
+        return []
+
+    def on_rollout_end(self) -> None:
+        """Called before the updates that follow a rollout."""
+
+
+def env_steps_per_update(model: Any) -> float:
+    """Of an off-policy model. An episode is taken as 100 steps."""
+    frequency, unit = model.train_freq
+    if model.gradient_steps < 0:
+        return float(1 / model.n_envs)
+    return float(frequency * (1 if unit.value == "step" else 100) / max(model.gradient_steps, 1))

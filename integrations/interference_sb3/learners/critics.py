@@ -1,0 +1,126 @@
+"""The off-policy actor-critics: TD3, DDPG, SAC, TQC and CrossQ."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Workload
+from interference_sb3.learners.base import ModelLearner, env_steps_per_update
+
+
+class CriticLearner(ModelLearner):
+    """Each critic is measured against the shared target, and the results are averaged."""
+
+    def __init__(self, model: Any, actor: nn.Module, critic: nn.Module, actor_share: float) -> None:
+        super().__init__(model)
+        self.network = model.critic
+        self.target = nn.ModuleDict({"actor": actor, "critic": critic})
+        self.workload = Workload(
+            rows=(4.5 + 4 * actor_share) * model.batch_size,
+            optimizers=1.3 + 2 * actor_share,
+            env_steps=2 * env_steps_per_update(model),
+        )
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer: Optimizer = self.model.critic.optimizer
+        return optimizer
+
+    def forward(self, network: Any, batch: Batch) -> Outputs:
+        outputs: Outputs = network(batch.observations, batch.actions)
+        return outputs
+
+    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+        # Only the actor's step moves a shared extractor, which would otherwise read a false zero.
+        if set(self.model.actor.parameters()).isdisjoint(self.network.parameters()):
+            return []
+        return [StepHooks(self.model.actor.optimizer, after=monitor.extend_update)]
+
+
+class TD3Learner(CriticLearner):
+    """DDPG is TD3 with one critic and the noise clipped to zero."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, model.actor_target, model.critic_target, 0.6 / model.policy_delay)
+        self.description = "r + gamma * min Q_target(s', a') - Q(s, a), a' from the target actor"
+
+    def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
+        limit = self.model.target_noise_clip
+        noise = torch.empty_like(batch.actions).normal_(0, self.model.target_policy_noise)
+        actions = target["actor"](batch.next_observations) + noise.clamp(-limit, limit)
+        values = target["critic"](batch.next_observations, actions.clamp(-1, 1))
+        return torch.cat(values, dim=1).amin(dim=1)
+
+
+class SACLearner(CriticLearner):
+    description = "r + gamma * (min Q_target(s', a') - alpha * log pi(a'|s')) - Q(s, a)"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, model.actor, model.critic_target, actor_share=1)
+        self._track_alpha(model.log_ent_coef)
+
+    def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
+        actor = target["actor"]
+        try:
+            if actor.use_sde:
+                actor.reset_noise()
+            actions, log_prob = actor.action_log_prob(batch.next_observations)
+        except ValueError:  # torch's distributions refuse a diverged actor's NaN
+            return torch.full_like(batch.returns, torch.nan)
+        value = self._combine(target["critic"](batch.next_observations, actions))
+        entropy_term: torch.Tensor = target.log_alpha.exp() * log_prob
+        return value - entropy_term
+
+    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+        hooks = super().further_hooks(monitor)
+        if self.model.ent_coef_optimizer is not None:
+            # The target uses alpha as it was before its own step, which precedes the critic's.
+            hooks.append(StepHooks(self.model.ent_coef_optimizer, before=self._copy_alpha))
+        return hooks
+
+    def _track_alpha(self, log_alpha: torch.Tensor | None) -> None:
+        value = self.model.ent_coef_tensor.log() if log_alpha is None else log_alpha
+        self.target.register_buffer("log_alpha", value.detach().clone())
+
+    def _copy_alpha(self) -> None:
+        self.target.get_buffer("log_alpha").copy_(self.model.log_ent_coef.detach())
+
+    def _combine(self, outputs: Any) -> torch.Tensor:
+        return torch.cat(outputs, dim=1).amin(dim=1)
+
+
+class TQCLearner(SACLearner):
+    """Outputs are (rows, critics, quantiles), and Q is their mean over the quantiles."""
+
+    description = (
+        "r + gamma * (mean of the kept target quantiles - alpha * log pi(a'|s')) - Q(s, a), "
+        "with Q the mean of the quantiles"
+    )
+
+    def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return outputs.mean(dim=3)
+
+    def _combine(self, outputs: Any) -> torch.Tensor:
+        dropped = self.model.top_quantiles_to_drop_per_net * outputs.shape[1]
+        pooled: torch.Tensor = outputs.flatten(1).sort().values
+        return pooled[:, : pooled.shape[1] - dropped].mean(dim=1)
+
+
+class CrossQLearner(SACLearner):
+    """No target network, and alpha steps after the critic, so its live value is the right one."""
+
+    description = (
+        "r + gamma * (min Q(s', a') - alpha * log pi(a'|s')) - Q(s, a), "
+        "with batch norm at its running statistics"
+    )
+
+    def __init__(self, model: Any) -> None:
+        CriticLearner.__init__(self, model, model.actor, model.critic, 1 / model.policy_delay)
+        self._track_alpha(model.log_ent_coef)
+        if model.log_ent_coef is not None:
+            self.target.log_alpha = model.log_ent_coef
+
+    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+        return CriticLearner.further_hooks(self, monitor)

@@ -1,0 +1,48 @@
+"""PPO, A2C, MaskablePPO and TRPO."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from interference_monitor import Batch, Outputs, Replica, Workload
+from interference_sb3.learners.base import ModelLearner
+
+
+class ValueLearner(ModelLearner):
+    """The one-step TD error of V. GAE returns exist only for the newest rollout, not the past."""
+
+    description = "r + gamma * V_frozen(s') - V(s), with V_frozen from before the rollout's updates"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.network = model.policy
+        self._frozen = Replica(model.policy)
+        self.target = self._frozen.module
+        self._rollouts = 0
+        rollout = model.n_steps * model.n_envs
+        batch_size = min(getattr(model, "batch_size", rollout), rollout)
+        epochs = getattr(model, "n_epochs", getattr(model, "n_critic_updates", 1))
+        updates = max(1, epochs * rollout / batch_size)
+        self.workload = Workload(3 * batch_size, 1.6, env_steps=1.5 * model.n_steps / updates)
+
+    def forward(self, network: Any, batch: Batch) -> Outputs:
+        values: torch.Tensor = network.predict_values(batch.observations)
+        return values
+
+    def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
+        values: torch.Tensor = target.predict_values(batch.next_observations)
+        return values.reshape(-1)
+
+    def iteration(self) -> Hashable:
+        return id(self), self._rollouts
+
+    def on_rollout_end(self) -> None:
+        self._frozen.load_live()
+        self._rollouts += 1
+
+
+class TRPOLearner(ValueLearner):
+    """The line search moves a shared extractor, and counts toward the first critic update."""
+
+    starts_with_rollout_end = True

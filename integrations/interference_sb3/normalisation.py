@@ -1,0 +1,56 @@
+"""`VecNormalize` drifts, so rows are kept raw and normalised as of each update."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
+
+from interference_monitor import Transitions
+from interference_sb3 import capture
+
+
+class FrozenNormalisation:
+    """The statistics of one moment."""
+
+    def __init__(self, wrapper: VecNormalize, observations: bool) -> None:
+        self._wrapper = copy.copy(wrapper)  # which leaves the environment behind
+        self._wrapper.ret_rms = wrapper.ret_rms.copy()
+        self._wrapper.norm_obs = observations
+        if observations and isinstance(wrapper.obs_rms, Mapping):
+            self._wrapper.obs_rms = {key: rms.copy() for key, rms in wrapper.obs_rms.items()}
+        elif observations:
+            self._wrapper.obs_rms = wrapper.obs_rms.copy()
+
+    def __call__(self, rows: Transitions) -> Transitions:
+        return rows.replace(
+            observations=self._wrapper.normalize_obs(rows.observations),
+            next_observations=self._wrapper.normalize_obs(rows.next_observations),
+            rewards=self._wrapper.normalize_reward(rows.rewards),
+        )
+
+
+class NormalisationTracker:
+    """Gives the same `FrozenNormalisation` for as long as the statistics stay the same."""
+
+    def __init__(self, model: Any) -> None:
+        self._wrapper: VecNormalize | None = model.get_vec_normalize_env()
+        self._observations = capture.has_raw_observations(model)
+        self._key: list[Any] = []
+        self._frozen: FrozenNormalisation | None = None
+
+    def current(self) -> FrozenNormalisation | None:
+        wrapper = self._wrapper
+        if wrapper is None:
+            return None
+        observations = self._observations and wrapper.norm_obs
+        statistics = [wrapper.ret_rms] if wrapper.norm_reward else []
+        if observations:
+            rms = wrapper.obs_rms
+            statistics += rms.values() if isinstance(rms, Mapping) else [rms]
+        key: list[Any] = [wrapper.clip_obs, wrapper.clip_reward, observations]
+        key += [np.asarray(part).tobytes() for rms in statistics for part in (rms.mean, rms.var)]
+        if key != self._key:
+            self._key, self._frozen = key, FrozenNormalisation(wrapper, observations)
+        return self._frozen

@@ -1,0 +1,73 @@
+"""The monitor's hold on a model during one `learn()` call or offline block."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from interference_monitor import InterferenceMonitor, StepHooks
+from interference_sb3.feeds import Feed
+from interference_sb3.learners import ModelLearner
+
+
+class Stretch:
+    """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched."""
+
+    def __init__(
+        self, learner: ModelLearner, monitor: InterferenceMonitor, feed: Feed, iteration: Hashable
+    ) -> None:
+        self.model: Any = learner.model
+        self.iteration = iteration
+        self.is_open = True
+        self._learner, self._monitor, self._feed = learner, monitor, feed
+        self._start_time = self.model.start_time
+        self._optimizer = learner.optimizer
+        self._begun_early = False
+        self._hooks = [
+            StepHooks(self._optimizer, self._before_step, monitor.end_update),
+            *learner.further_hooks(monitor),
+        ]
+
+    @property
+    def is_current(self) -> bool:
+        """False once another `learn()` began: an exception skips `on_training_end`."""
+        return self.is_open and self.model.start_time == self._start_time
+
+    @property
+    def lost_its_optimizer(self) -> bool:
+        return self._learner.optimizer is not self._optimizer
+
+    def on_rollout_end(self) -> None:
+        self._learner.on_rollout_end()
+        if self._learner.starts_with_rollout_end:
+            self._begin_update()
+            self._begun_early = True
+
+    def close(self) -> None:
+        for hooks in self._hooks:
+            hooks.remove()
+        if self.is_current:
+            self._feed.catch_up()
+        self._finish()
+
+    def _before_step(self) -> None:
+        if not self.is_current:
+            for hooks in self._hooks:
+                hooks.silence()
+            self._finish()
+        elif self._begun_early:
+            self._begun_early = False
+        else:
+            self._begin_update()
+
+    def _begin_update(self) -> None:
+        self._feed.catch_up()
+        iteration = self._learner.iteration()
+        if iteration != self.iteration:
+            self.iteration = iteration
+            self._monitor.end_iteration()
+        self._monitor.begin_update()
+
+    def _finish(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._monitor.close()
+            self._monitor.read_offers()

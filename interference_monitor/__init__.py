@@ -1,0 +1,33 @@
+"""Measures how much each gradient step damages what a value network already knew."""
+
+from interference_monitor import measures
+from interference_monitor.blocks import BlockSpec
+from interference_monitor.history import History, RunInfo
+from interference_monitor.hooks import StepHooks
+from interference_monitor.monitor import InterferenceMonitor
+from interference_monitor.record import read_record
+from interference_monitor.replica import Replica
+from interference_monitor.settings import Settings, paper_recipe
+from interference_monitor.td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
+from interference_monitor.transitions import Transitions, map_observations
+
+__all__ = [
+    "Batch",
+    "BlockSpec",
+    "History",
+    "InterferenceMonitor",
+    "Learner",
+    "Normaliser",
+    "Outputs",
+    "QLearner",
+    "Replica",
+    "RunInfo",
+    "Settings",
+    "StepHooks",
+    "Transitions",
+    "Workload",
+    "map_observations",
+    "measures",
+    "paper_recipe",
+    "read_record",
+]

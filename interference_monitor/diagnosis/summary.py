@@ -1,0 +1,128 @@
+"""A run in a few figures, and their printed form."""
+
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+
+from interference_monitor.diagnosis.findings import Finding, find, relative_errors
+from interference_monitor.history import FIXED_ITERATION, MIN_ITERATION, History, RunInfo
+from interference_monitor.measures import block_percentages, tail_mean
+
+_WIDTH = 88
+_LABEL_WIDTH = 14
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A figure that was not measured is None."""
+
+    info: RunInfo
+    measured: int
+    """How many updates were measured."""
+    iterations: int
+    target_iterations: bool
+    """False if iterations are fixed windows of updates."""
+    interference: float | None
+    """Interference across iterations: the tail mean of the iterations' tail means."""
+    mean_interference: float | None
+    """The mean over iterations of their mean update interference."""
+    worst: tuple[float, int] | None
+    """The largest update interference, and its timestep."""
+    block_percentages: dict[str, float]
+    relative_error: float | None
+    """The median, over the tail curve's points, of standard error over value."""
+    findings: list[Finding]
+
+    @property
+    def measured_share(self) -> float | None:
+        return self.measured / self.info.updates if self.info.updates else None
+
+    @property
+    def overhead(self) -> float | None:
+        """The monitor's time over the rest of training's."""
+        training = self.info.total_seconds - self.info.monitor_seconds
+        return self.info.monitor_seconds / training if training > 0 else None
+
+    def __repr__(self) -> str:
+        lines = [*(self._figures() if self.measured else [("Not measured", self._why_not())])]
+        lines += [("Note", note) for note in self.info.notes]
+        lines += [("Finding", str(finding)) for finding in self.findings]
+        return "\n".join(
+            [f"Interference up to timestep {self.info.timestep:,}"]
+            + [
+                textwrap.fill(
+                    text,
+                    _WIDTH,
+                    initial_indent=f"  {label:{_LABEL_WIDTH}}",
+                    subsequent_indent=" " * (2 + _LABEL_WIDTH),
+                )
+                for label, text in lines
+            ]
+        )
+
+    def _why_not(self) -> str:
+        if not self.info.updates:
+            return "no gradient step was taken. Train for longer, past `learning_starts`."
+        if not self.info.blocks:
+            return "no transition was observed. Call `observe`, or pass an `eval_set`."
+        return f"none of {self.info.updates:,} updates. Train longer or lower `measure_every`."
+
+    def _figures(self) -> list[tuple[str, str]]:
+        lines = []
+        if self.interference is not None:
+            lines.append(("Tail", f"{self.interference:.3g} (worst 10% of updates and iterations)"))
+            lines.append(("Mean", f"{self.mean_interference:.3g}"))
+        if self.worst is not None:
+            lines.append(("Worst seen", f"{self.worst[0]:.3g} at timestep {self.worst[1]:,}"))
+        if self.block_percentages:
+            shares = (f"{block} {share:.0f}%" for block, share in self.block_percentages.items())
+            lines.append(("Blocks", ", ".join(shares)))
+        if self.relative_error is not None:
+            lines.append(("Error", f"typically {self.relative_error:.0%} of the tail curve"))
+        kind = (
+            "between changes of the target network"
+            if self.target_iterations
+            else f"fixed windows of {FIXED_ITERATION} updates, because no target stayed frozen "
+            f"for {MIN_ITERATION} updates"
+        )
+        share = f"{self.measured:,} of {self.info.updates:,} updates ({self.measured_share:.0%})"
+        lines += [
+            ("Iterations", f"{self.iterations:,}, {kind}"),
+            ("Measured", share),
+            ("Rows", self.info.rows),
+            ("TD error", self.info.td_error),
+        ]
+        if self.overhead is not None:
+            cost = f"{self.overhead:.1%} added to training ({self.info.monitor_seconds:.2g} s)"
+            lines.append(("Cost", cost))
+        return lines
+
+
+def summarise(history: History) -> Summary:
+    """Summarise a live history or one from `read_record`. Updates that are NaN are left out."""
+    updates, iterations = history.updates, history.iterations
+    finite = ~np.isnan(updates["interference"])
+    whole = ~np.isnan(iterations["interference"])
+    worst = np.nanargmax(updates["interference"]) if finite.any() else None
+    errors = relative_errors(history)[1]
+    return Summary(
+        info=RunInfo(**{**vars(history.info), "notes": list(history.info.notes)}),
+        measured=len(finite),
+        iterations=len(whole),
+        target_iterations=history.has_target_iterations,
+        interference=tail_mean(iterations["interference"][whole]) if whole.any() else None,
+        mean_interference=(
+            float(iterations["mean_interference"][whole].mean()) if whole.any() else None
+        ),
+        worst=(
+            None
+            if worst is None
+            else (float(updates["interference"][worst]), int(updates["timestep"][worst]))
+        ),
+        block_percentages=block_percentages(
+            {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
+        ),
+        relative_error=float(np.median(errors)) if len(errors) else None,
+        findings=find(history),
+    )

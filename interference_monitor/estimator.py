@@ -1,0 +1,237 @@
+"""From saved weights and a probe to the accuracy change of each update."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress, groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from interference_monitor import measures
+from interference_monitor.blocks import BlockSpec, partition
+from interference_monitor.evaluator import Evaluator
+from interference_monitor.probe import Probe, ProbeSampler, whole_probe
+from interference_monitor.randomness import draws_random_numbers, private_torch_rng
+from interference_monitor.replica import Replica
+from interference_monitor.reservoir import Reservoir
+from interference_monitor.schedule import CostModel, Sizes
+from interference_monitor.snapshots import Snapshots, Update, capacity_for
+from interference_monitor.structure import trace
+from interference_monitor.td import Batch, Learner
+from interference_monitor.transitions import Transitions
+
+_MAX_PASS_ROWS = 4096
+_MAX_PASS_BYTES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How one update changed each row: `changes` is (blocks, rows), `weights` is (rows,)."""
+
+    accuracy_change: float
+    changes: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Means over past transitions. The last axis holds the estimate, then a probe's deviations.
+
+    An update during which anything was not finite is NaN throughout.
+    """
+
+    updates: Sequence[Update]
+    blocks: np.ndarray
+    """Accuracy change, shape (blocks, updates, 1 + deviations)."""
+    squared_error: np.ndarray
+    value: np.ndarray
+    worst: Spread | None
+    target_moved: bool
+    """Whether the target changed between two updates of one iteration."""
+
+
+class Estimator:
+    """Holds the private copies and snapshots of one learner."""
+
+    def __init__(
+        self, learner: Learner, blocks: BlockSpec, sample: Transitions, probe_rows: int
+    ) -> None:
+        self._learner = learner
+        self._network, self._target = Replica(learner.network), Replica(learner.target)
+        self._like = next(t for t in self._network.tensors if t.is_floating_point())
+        self._pass_rows = max(
+            1, min(_MAX_PASS_ROWS, _MAX_PASS_BYTES * len(sample) // sample.nbytes)
+        )
+        capacity = capacity_for(self._network, self._target, probe_rows)
+        self.snapshots = Snapshots(self._network, self._target, capacity)
+        batch = Batch.of(sample[np.zeros(2, dtype=int)], learner.gamma, self._like)
+        forward = partial(learner.forward, self._network.module, batch)
+        with torch.no_grad(), private_torch_rng(self._network.device, 0):
+            if draws_random_numbers(forward, self._network.device):
+                raise ValueError(
+                    "The value network draws random numbers even in evaluation mode, so its "
+                    "noise would read as interference. Draw noise only if `self.training`."
+                )
+            structure = trace(forward, self._network.tensors)
+            split = partition(blocks, self._network, structure)
+            self.block_names = split.names
+            self._evaluator = Evaluator(learner, self._network, structure, split)
+            self.cost_model = CostModel(self._sizes(batch, probe_rows), learner.workload)
+
+    def measure(
+        self,
+        updates: Sequence[Update],
+        source: Transitions | tuple[Reservoir, ProbeSampler],
+        seed: int,
+    ) -> Measurements:
+        """Evaluate the saved `updates`, on a fixed set or on rows drawn from a reservoir."""
+        self._network.follow_attributes()
+        self._target.follow_attributes()
+        with torch.no_grad(), private_torch_rng(self._network.device, seed):
+            if isinstance(source, Transitions):
+                probe = whole_probe(source)
+            else:
+                reservoir, sampler = source
+                score = partial(self._score, updates)
+                probe = sampler.draw(reservoir.rows, reservoir.settled, len(updates), score)
+            same_start, same_target = self.snapshots.continuity(len(updates))
+            values, targets = self._evaluate(updates, probe.rows, same_start, same_target)
+        iterations = np.array([update.iteration for update in updates])
+        moved = bool((~same_target[1:] & (np.diff(iterations) == 0)).any())
+
+        errors = targets - values[0]
+        changes = measures.accuracy_change(values[:-1], values[1:], targets)
+        # A level is a ratio of weighted sums: around its mean, the weights' own noise cancels.
+        centre = probe.weights[:, 0] @ values[0].mean(dim=2).T / probe.weights[:, 0].sum()
+        by_row = torch.cat(
+            [changes, errors.square()[None], (values[0] - centre[:, None, None])[None]]
+        )
+        by_row = by_row.squeeze(3) if by_row.shape[3] == 1 else by_row.mean(dim=3)
+        scale = np.ones(len(updates))
+        if not isinstance(source, Transitions):
+            middle = errors[len(updates) // 2].mean(dim=1).numpy()
+            sampler.learn(probe.rows, middle, probe.weights[:, 0].numpy())
+            scale = _leave_out_the_future(by_row, updates, reservoir, probe)
+        means = (by_row @ probe.weights).numpy() * scale[:, None]
+        means[-1, :, 0] += centre.numpy()
+        means[:, ~np.isfinite(means).all(axis=(0, 2))] = np.nan
+        worst = _worst(means[:-2, :, 0].sum(axis=0), by_row[:-2], probe)
+        covered = scale > 0
+        updates, means = list(compress(updates, covered)), means[:, covered]
+        return Measurements(updates, means[:-2], means[-2], means[-1], worst, moved)
+
+    def _evaluate(
+        self,
+        updates: Sequence[Update],
+        rows: Transitions,
+        same_start: np.ndarray,
+        same_target: np.ndarray,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values (1 + blocks, updates, rows, critics) and targets (updates, rows, 1)."""
+        values, targets = [], []
+        same_inputs = np.ones(len(updates), dtype=bool)
+        first = 0
+        for _, alike in groupby(updates, key=lambda update: (update.gamma, update.normaliser)):
+            span = range(first, first + len(list(alike)))
+            same_inputs[first] = same_start[first] = False
+            new_target = [t for t in span if not (same_target[t] and same_inputs[t])]
+            new_start = [t for t in span if not same_start[t]]
+            parts = [
+                (self._span_values(batch, span, new_start), self._targets(batch, span, new_target))
+                for batch in self._batches(rows, updates[first])
+            ]
+            values.append(_join([part[0] for part in parts], dim=2))
+            targets.append(_join([part[1] for part in parts], dim=1))
+            first = span.stop
+        successive = np.diff([update.number for update in updates]) == 1
+        misses = ~np.column_stack([same_start, same_target & same_inputs, same_inputs])
+        self.cost_model.count_misses(misses[1:][successive])
+        return _join(values, dim=1).cpu().double(), _join(targets, dim=0).cpu().double()[..., None]
+
+    def _span_values(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
+        before, after = self.snapshots.before, self.snapshots.after
+        staged = self._evaluator.staged_values(batch, before, after, span)
+        # Where nothing moved in between, the last update's end is this one's start.
+        start = staged[-1].roll(1, dims=0)
+        start[[t - span.start for t in new_start]] = self._evaluator.values(
+            batch, before, new_start
+        )
+        return torch.cat([start[None], staged])
+
+    def _targets(self, batch: Batch, span: range, new_target: list[int]) -> torch.Tensor:
+        distinct = []
+        for row in new_target:
+            self._target.state.copy_(self.snapshots.target.rows[row])
+            distinct.append(self._learner.targets(self._target.module, batch))
+        return torch.stack(distinct)[np.searchsorted(new_target, span, side="right") - 1]
+
+    def _score(self, updates: Sequence[Update], rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        """TD errors and changes of value around the middle of the saved updates."""
+        middle = len(updates) // 2
+        span = range(middle, middle + 1)
+        parts = []
+        for batch in self._batches(rows, updates[middle]):
+            before, after = (
+                self._evaluator.values(batch, states, span)[0].mean(dim=1)
+                for states in (self.snapshots.before, self.snapshots.after)
+            )
+            targets = self._targets(batch, span, [middle])[0]
+            parts.append(torch.stack([targets - (before + after) / 2, after - before]))
+        errors, moves = _join(parts, dim=1).cpu().double().numpy()
+        return errors, moves
+
+    def _batches(self, rows: Transitions, update: Update) -> Iterator[Batch]:
+        for first in range(0, len(rows), self._pass_rows):
+            part = rows if len(rows) <= self._pass_rows else rows[first : first + self._pass_rows]
+            part = update.normaliser(part) if update.normaliser else part
+            yield Batch.of(part, update.gamma, self._like)
+
+    def _sizes(self, batch: Batch, probe_rows: int) -> Sizes:
+        def flops_per_row(function: Callable[..., Any], *args: Any) -> float:
+            with FlopCounterMode(display=False) as counter:
+                function(*args)
+            return float(counter.get_total_flops()) / len(batch.returns)
+
+        before, after = self.snapshots.before, self.snapshots.after
+        self.snapshots.save_start(0)
+        self.snapshots.save_end(0)
+        return Sizes(
+            flops_per_row(self._evaluator.values, batch, after, range(1)),
+            flops_per_row(self._evaluator.staged_values, batch, before, after, range(1)),
+            flops_per_row(self._learner.targets, self._target.module, batch),
+            self._evaluator.body_passes,
+            probe_rows,
+            self._network.nbytes,
+            self._target.nbytes,
+        )
+
+
+def _leave_out_the_future(
+    by_row: torch.Tensor, updates: Sequence[Update], reservoir: Reservoir, probe: Probe
+) -> np.ndarray:
+    """Zero the rows that came after an update, and return the factor that makes up for them.
+
+    What remains is a sample of exactly that update's past, so waiting to measure adds no bias.
+    The factor is 0 if nothing remains.
+    """
+    known = np.array([update.transitions for update in updates])
+    arrivals = reservoir.arrivals
+    future = torch.from_numpy(arrivals[probe.indices] >= known[:, None])
+    by_row.masked_fill_(future, 0)
+    recent = np.sort(arrivals[arrivals >= known[0]])
+    past_rows = len(arrivals) - len(recent) + np.searchsorted(recent, known)
+    return np.where(future.numpy().all(axis=1), 0, len(arrivals) / np.maximum(past_rows, 1))
+
+
+def _worst(totals: np.ndarray, changes: torch.Tensor, probe: Probe) -> Spread | None:
+    if np.isnan(totals).all():
+        return None
+    worst = int(np.nanargmax(totals))
+    return Spread(totals[worst], changes[:, worst].numpy().copy(), probe.weights[:, 0].numpy())
+
+
+def _join(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=dim)

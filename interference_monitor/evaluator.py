@@ -1,0 +1,135 @@
+"""Values of saved weights, with an update applied block by block."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from interference_monitor.blocks import Blocks
+from interference_monitor.replica import Replica
+from interference_monitor.snapshots import States
+from interference_monitor.structure import DenseLayer, Structure, input_of_layer
+from interference_monitor.td import Batch, Learner, Outputs
+
+# Hidden activations of about this many numbers still fit in a core's cache.
+_CHUNK_ACTIVATIONS = 400_000
+
+
+class Evaluator:
+    """Runs a network as a body, once per snapshot, and dense towers, many snapshots at once.
+
+    An MLP is all tower. A network with no plain dense end is all body. Whatever two stages of an
+    update have in common is computed once, so splitting off the head costs almost nothing.
+    """
+
+    def __init__(
+        self, learner: Learner, replica: Replica, structure: Structure, blocks: Blocks
+    ) -> None:
+        self._learner = learner
+        self._replica = replica
+        self._structure = structure
+        self._block_of = blocks.of_tensor
+        self._stages = len(blocks.names)
+        layers = [layer for tower in structure.towers for layer in tower]
+        dense = {number for layer in layers for number in (layer.weight, layer.bias)}
+        self._body = [number for number in range(len(replica.tensors)) if number not in dense]
+        self._body_blocks = {self._block_of[n] for n in structure.used if n not in dense}
+        self._width = max((max(replica.tensors[layer.weight].shape) for layer in layers), default=1)
+
+    @property
+    def body_passes(self) -> int:
+        """How often the body runs for the stages of one update."""
+        return len(self._body_blocks)
+
+    def values(self, batch: Batch, states: States, rows: Sequence[int]) -> torch.Tensor:
+        """Values under some rows of `states`, shape (snapshots, transitions, critics)."""
+        return self._run(batch, states, states, rows, [self._stages - 1])[0]
+
+    def staged_values(
+        self, batch: Batch, before: States, after: States, rows: Sequence[int]
+    ) -> torch.Tensor:
+        """Like `values`, with a leading axis: after the first block moved, the first two, ..."""
+        return self._run(batch, before, after, rows, range(self._stages))
+
+    def _run(
+        self,
+        batch: Batch,
+        before: States,
+        after: States,
+        rows: Sequence[int],
+        stages: Sequence[int],
+    ) -> torch.Tensor:
+        forward = partial(self._learner.forward, self._replica.module, batch)
+        constant = None if self._body_blocks else self._run_body(forward).contiguous()
+        step = max(1, _CHUNK_ACTIVATIONS // (len(batch.returns) * self._width))
+        chunks = []
+        for first in range(0, len(rows), step):
+            chunk = rows[first : first + step]
+            index = slice(chunk.start, chunk.stop) if isinstance(chunk, range) else list(chunk)
+            shared: dict[Any, torch.Tensor] = {}
+            outputs = []
+            for stage in stages:
+                moved = frozenset(block for block in self._body_blocks if block <= stage)
+                sources = [after if block <= stage else before for block in self._block_of]
+                if moved not in shared:
+                    shared[moved] = (
+                        self._features(forward, sources, chunk)
+                        if constant is None
+                        else constant.expand(len(chunk), -1, -1)
+                    )
+                outputs.append(self._run_towers(shared, moved, sources, index))
+            chunks.append(torch.stack([self._learner.values(part, batch) for part in outputs]))
+        return torch.cat(chunks, dim=1)
+
+    def _features(
+        self, forward: Callable[[], Outputs], sources: list[States], rows: Sequence[int]
+    ) -> torch.Tensor:
+        destinations = [self._replica.tensors[number] for number in self._body]
+        features = []
+        for row in rows:
+            torch._foreach_copy_(destinations, [sources[n].tensors[n][row] for n in self._body])
+            features.append(self._run_body(forward))
+        return torch.stack(features)
+
+    def _run_body(self, forward: Callable[[], Outputs]) -> torch.Tensor:
+        """Features as (width, transitions), which multiplies fastest; with no towers, outputs."""
+        towers = self._structure.towers
+        if towers:
+            return input_of_layer(forward, self._replica.tensors[towers[0][0].weight]).T
+        outputs = forward()
+        return outputs if isinstance(outputs, torch.Tensor) else torch.cat(outputs, dim=-1)
+
+    def _run_towers(
+        self,
+        shared: dict[Any, torch.Tensor],
+        features: Any,
+        sources: list[States],
+        index: slice | list[int],
+    ) -> torch.Tensor:
+        """`shared` holds results under the path of layers and weights that led to them."""
+        outputs = []
+        for tower in self._structure.towers:
+            path = features
+            for layer in tower:
+                states = sources[layer.weight]
+                hidden, path = shared[path], (path, layer, id(states))
+                if path not in shared:
+                    shared[path] = _dense(layer, states, index, hidden)
+            outputs.append(shared[path].mT.unflatten(2, self._structure.output_shape or (1,)))
+        if not outputs:
+            return shared[features]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+
+def _dense(
+    layer: DenseLayer, states: States, index: slice | list[int], hidden: torch.Tensor
+) -> torch.Tensor:
+    weight = states.tensors[layer.weight][index]
+    if layer.bias is None:
+        hidden = torch.bmm(weight, hidden)
+    else:
+        hidden = torch.baddbmm(states.tensors[layer.bias][index].unsqueeze(2), weight, hidden)
+    for activation in layer.activations:
+        hidden = activation(hidden)
+    return hidden

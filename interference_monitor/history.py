@@ -1,0 +1,132 @@
+"""What was measured, in memory."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from interference_monitor.estimator import Measurements
+from interference_monitor.measures import pointwise_interference
+from interference_monitor.sampling import UpdateSample
+
+MIN_ITERATION = 20
+FIXED_ITERATION = 200
+
+
+@dataclass
+class RunInfo:
+    """Facts about a run as a whole."""
+
+    blocks: list[str] = field(default_factory=list)
+    """Block names, input side first."""
+    td_error: str = ""
+    rows: str = ""
+    notes: list[str] = field(default_factory=list)
+    timestep: int = 0
+    updates: int = 0
+    """Gradient steps taken, measured or not."""
+    longest_iteration: int = 0
+    """The most updates between two changes of the target; 0 if it moves all the time."""
+    monitor_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+
+def row_type(blocks: int) -> np.dtype:
+    """The stored form of a measured update, in memory and in the run record."""
+    return np.dtype(
+        [
+            ("update", "<i8"),
+            ("timestep", "<i8"),
+            ("iteration", "<u4"),
+            ("one_in", "<u2"),
+            ("stderr", "<f8"),
+            ("blocks", "<f8", (blocks,)),
+        ]
+    )
+
+
+class History:
+    """Tables as `dict[str, np.ndarray]`, ready for `pandas.DataFrame`. Each access builds anew."""
+
+    def __init__(self, info: RunInfo | None = None) -> None:
+        self.info = info or RunInfo()
+        self._packed = bytearray()
+        self._windows: list[dict[str, float]] = []
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the measured updates take."""
+        return self._packed.__sizeof__()
+
+    @property
+    def has_target_iterations(self) -> bool:
+        """Whether iterations follow the target network, and are not fixed windows of updates."""
+        return self.info.longest_iteration >= MIN_ITERATION
+
+    @property
+    def updates(self) -> dict[str, np.ndarray]:
+        """A row per measured update. One that was not finite has NaN for every measure."""
+        rows = self.rows()
+        total = rows["blocks"].sum(axis=1)
+        return {
+            "update": rows["update"].copy(),
+            "timestep": rows["timestep"].copy(),
+            "accuracy_change": total,
+            "interference": pointwise_interference(total),
+            **{
+                f"accuracy_change/{block}": rows["blocks"][:, position].copy()
+                for position, block in enumerate(self.info.blocks)
+            },
+            "stderr": rows["stderr"].copy(),
+        }
+
+    @property
+    def iterations(self) -> dict[str, np.ndarray]:
+        """A row per iteration that has a measured update, the unfinished last one included."""
+        rows = self.rows()
+        harm = pointwise_interference(rows["blocks"].sum(axis=1))
+        if self.has_target_iterations:
+            labels = rows["iteration"].astype(np.int64)
+        else:
+            labels = (rows["update"] - 1) // FIXED_ITERATION
+        starts = np.flatnonzero(np.diff(labels, prepend=-1))
+        stops = np.append(starts, len(rows))[1:]
+        tails, means = np.empty((2, len(starts)))
+        for index, span in enumerate(map(slice, starts, stops)):
+            sample, values = UpdateSample(rows["update"][span], rows["one_in"][span]), harm[span]
+            tails[index] = sample.tail_mean(values).weights @ values
+            means[index] = sample.mean(values).weights @ values
+        return {
+            "update": rows["update"][stops - 1],
+            "timestep": rows["timestep"][stops - 1],
+            "interference": tails,
+            "mean_interference": means,
+            "measured": stops - starts,
+        }
+
+    @property
+    def windows(self) -> dict[str, np.ndarray]:
+        """A row per finished window: the points of the TensorBoard curves."""
+        names = self._windows[0] if self._windows else ("timestep", "updates", "nonfinite")
+        return {name: np.array([window[name] for window in self._windows]) for name in names}
+
+    def rows(self) -> np.ndarray:
+        """A copy of the measured updates in their stored form."""
+        return np.frombuffer(self._packed.copy(), dtype=row_type(len(self.info.blocks)))
+
+    def add_rows(self, rows: np.ndarray) -> None:
+        self._packed += rows.tobytes()
+
+    def add_window(self, columns: dict[str, float]) -> None:
+        self._windows.append(columns)
+
+
+def pack(measured: Measurements) -> np.ndarray:
+    """Measurements in their stored form."""
+    rows = np.empty(len(measured.updates), dtype=row_type(len(measured.blocks)))
+    rows["update"] = [update.number for update in measured.updates]
+    rows["timestep"] = [update.timestep for update in measured.updates]
+    rows["iteration"] = [update.iteration for update in measured.updates]
+    rows["one_in"] = [update.one_in for update in measured.updates]
+    rows["stderr"] = np.sqrt(np.square(measured.blocks[:, :, 1:].sum(axis=0)).mean(axis=1))
+    rows["blocks"] = measured.blocks[:, :, 0].T
+    return rows

@@ -1,0 +1,291 @@
+"""The monitor for any PyTorch training loop."""
+
+import atexit
+import os
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch.optim import Optimizer
+from torch.utils.tensorboard import SummaryWriter
+
+from interference_monitor.estimator import Measurements
+from interference_monitor.history import History
+from interference_monitor.hooks import StepHooks
+from interference_monitor.log import Log
+from interference_monitor.meter import Meter
+from interference_monitor.reservoir import Fetch
+from interference_monitor.settings import Settings, paper_recipe
+from interference_monitor.td import Learner
+from interference_monitor.transitions import Transitions
+from interference_monitor.windows import DEFAULT_WINDOW, window_for
+
+if TYPE_CHECKING:
+    from interference_monitor.diagnosis import Summary
+
+_unclosed: "weakref.WeakSet[InterferenceMonitor]" = weakref.WeakSet()
+
+
+class InterferenceMonitor:
+    """Measures how much each update raises the squared TD error on past transitions.
+
+    Tell it each transition with `observe`, mark updates with `attach` or `update`, and call
+    `end_iteration` when the target network changes.
+
+    :param log_dir: a folder for the run record, and for events if there is no `writer`.
+    :param writer: the run's TensorBoard writer. The record goes beside its events.
+    :param x_axis: what windows count. Choose "update" where no environment is stepped.
+    :param settings: `reservoir_size`, `probe_size`, `measure_every`, `blocks`, `eval_set`,
+        `window`, `name` and `seed`, as for `InterferenceCallback`.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        *,
+        log_dir: str | os.PathLike[str] | None = None,
+        writer: SummaryWriter | None = None,
+        x_axis: Literal["timestep", "update"] = "timestep",
+        **settings: Any,
+    ) -> None:
+        self._settings = Settings(**settings)
+        self._history = History()
+        self._info = self._history.info
+        self._meter = Meter(learner, self._settings, self._receive)
+        self._info.td_error, self._info.rows = learner.description, self._meter.describe_rows()
+        self._hooks: list[StepHooks] = []
+        self._iteration = self._iteration_start = 0
+        self._target_moves_unmarked = self._failed = False
+        self._log: Log | None = None
+        self._own_writer = None
+        if writer is None and log_dir is not None:
+            writer = self._own_writer = SummaryWriter(os.fspath(log_dir))
+        self.start(learner, folder=log_dir, writer=writer, x_axis=x_axis)
+
+    @classmethod
+    def paper(cls, learner: Learner, **overrides: Any) -> "InterferenceMonitor":
+        """The paper's recipe: a reservoir of 1,000, every row, every update."""
+        return cls(learner, **paper_recipe(overrides))
+
+    def observe(
+        self, observation: Any, action: Any, reward: Any, next_observation: Any, terminated: Any
+    ) -> None:
+        """Note one transition, or one from each of several environments. Arrays are copied."""
+        began = perf_counter()
+        count = self._meter.observe(observation, action, reward, next_observation, terminated)
+        for hooks in self._hooks:
+            hooks.between_steps()
+        self._info.monitor_seconds += perf_counter() - began
+        if self._meter.past.is_backed_up:
+            self.read_offers()
+        self.advance(self._info.timestep + count)
+
+    def attach(self, optimizer: Optimizer) -> "InterferenceMonitor":
+        """Take every step of `optimizer` as an update, until `close`. Returns the monitor."""
+        if self._hooks:
+            raise RuntimeError("Already attached. For several optimizers use `monitor.update()`.")
+        self._hooks.append(StepHooks(optimizer, self.begin_update, self.end_update))
+        return self
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        """Take all that changes the network inside this block as one update."""
+        if self._hooks:
+            raise RuntimeError("`attach` already marks the updates. Use one of the two.")
+        self.begin_update()
+        yield
+        self.end_update()
+
+    def end_iteration(self) -> None:
+        """Say that the target network changed. An iteration with no update is none."""
+        if self._info.updates > self._iteration_start:
+            self._iteration += 1
+            self._iteration_start = self._info.updates
+
+    @property
+    def history(self) -> History:
+        """Everything so far. Reading it measures the updates that were still waiting."""
+        self._measure_saved()
+        return self._history
+
+    @property
+    def transitions(self) -> Transitions:
+        """A copy of the reservoir: a uniform sample of the past, fit to be an `eval_set`."""
+        if self._settings.eval_set is not None:
+            raise ValueError("A monitor with an `eval_set` keeps no transitions.")
+        self._measure_saved()
+        past = self._meter.past
+        return past.sample(past.count).rows.map(lambda column: column.copy())
+
+    def summary(self) -> "Summary":
+        """The run in a few lines; print it."""
+        from interference_monitor.diagnosis import summarise  # noqa: PLC0415
+
+        return summarise(self.history)
+
+    def close(self) -> None:
+        """Remove the hooks and write the last window. `history` and `summary` keep working."""
+        _unclosed.discard(self)
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._measure_saved()
+        self._meter.release()
+        if self._log is not None:
+            self._log.close(self._step)
+            self._log = None
+        if self._own_writer is not None:
+            self._own_writer.close()
+            self._own_writer = None
+
+    # The rest is for integrations, which drive the monitor from a library's own hooks.
+
+    def start(
+        self,
+        learner: Learner,
+        *,
+        sample: Transitions | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        writer: SummaryWriter | None = None,
+        x_axis: Literal["timestep", "update"] = "timestep",
+        timestep: int = 0,
+        total_timesteps: float | None = None,
+    ) -> None:
+        """Begin another stretch of training, keeping the history and the past.
+
+        With a `sample` row or an `eval_set`, an unfit network is refused here and now.
+        """
+        if x_axis not in ("timestep", "update"):
+            raise ValueError(f'`x_axis` must be "timestep" or "update", but is {x_axis!r}.')
+        if self._log is not None:
+            self.close()
+        self._meter.learner = learner
+        self._by_timestep, self._failed = x_axis == "timestep", False
+        self._info.timestep = timestep
+        if sample is not None or self._meter.has_rows:
+            self._prepare(sample)
+        if folder is None and writer is not None:
+            folder = writer.get_logdir()
+        width = DEFAULT_WINDOW if total_timesteps is None else window_for(total_timesteps)
+        self._log = Log(
+            self._history,
+            self._settings.name,
+            self._settings.window or width,
+            None if folder is None else Path(folder).absolute(),
+            writer,
+        )
+        self._clock: float | None = None
+        _unclosed.add(self)
+
+    def begin_update(self) -> None:
+        """Save the weights if this update is to be measured. Replaces one that never ended."""
+        if self._log is None:
+            raise RuntimeError("The monitor is closed.")
+        meter, info = self._meter, self._info
+        if self._step > self._log.window_end - (not self._by_timestep):
+            self._close_window(self._log)
+        elif meter.is_due():
+            self._measure_saved()
+        began = perf_counter()
+        if meter.estimator is None and not self._failed and meter.has_rows:
+            self._prepare(None)
+        meter.begin(info.updates + 1, info.timestep, self._iteration)
+        info.monitor_seconds += perf_counter() - began
+
+    def end_update(self) -> None:
+        began = perf_counter()
+        info = self._info
+        info.updates += 1
+        self._meter.end()
+        if self._log is not None:
+            self._log.open_window(self._step)
+        length = info.updates - self._iteration_start
+        if length > info.longest_iteration and (self._iteration or not self._target_moves_unmarked):
+            info.longest_iteration = length
+        now = perf_counter()
+        info.monitor_seconds += now - began
+        self._tick(now)
+
+    def extend_update(self) -> None:
+        """Count what changed the network since `end_update` as part of that update."""
+        self._meter.extend()
+
+    def advance(self, timestep: int) -> None:
+        """Set the timestep, and write the open window if that leaves it."""
+        self._info.timestep = timestep
+        self._tick(perf_counter())
+        if self._by_timestep and self._log is not None and timestep > self._log.window_end:
+            self._close_window(self._log)
+
+    def offer(self, fetch: Fetch, start: int, stop: int) -> None:
+        """Note transitions by number. `fetch` must be able to read them until `read_offers`."""
+        self._meter.offer(fetch, start, stop)
+
+    def read_offers(self) -> None:
+        """Move all that was offered or observed into the reservoir now."""
+        if self._meter.is_due():
+            self._measure_saved()
+        began = perf_counter()
+        self._meter.past.sample(self._meter.past.count)
+        self._info.monitor_seconds += perf_counter() - began
+
+    def forget_past(self) -> None:
+        """Empty the reservoir."""
+        self._measure_saved()
+        self._meter.forget_past()
+
+    def note(self, text: str) -> None:
+        """Add a remark on this run to the summary and the record."""
+        if text not in self._info.notes:
+            self._info.notes.append(text)
+
+    @property
+    def _step(self) -> int:
+        return self._info.timestep if self._by_timestep else self._info.updates
+
+    def _tick(self, now: float) -> None:
+        self._info.total_seconds += now - (self._clock or now)
+        self._clock = now
+
+    def _prepare(self, sample: Transitions | None) -> None:
+        blocks = self._meter.prepare(sample).block_names
+        if self._info.blocks not in ([], blocks):
+            raise ValueError(
+                f"The network's blocks changed from {self._info.blocks} to {blocks}. "
+                "Measure it with a new monitor or callback."
+            )
+        self._info.blocks = blocks
+
+    def _measure_saved(self) -> None:
+        began = perf_counter()
+        try:
+            self._meter.measure_saved()
+        except Exception as error:  # Whatever went wrong here, it must not cost the user's run.
+            self._failed = True
+            self._meter.release()
+            problem = f"Measuring stopped at update {self._info.updates:,}: {error!r}"
+            self.note(problem)
+            warnings.warn(f"{self._settings.name}: {problem}", RuntimeWarning, stacklevel=2)
+        self._info.monitor_seconds += perf_counter() - began
+
+    def _receive(self, measured: Measurements) -> None:
+        if measured.target_moved and not self._iteration:
+            self._target_moves_unmarked, self._info.longest_iteration = True, 0
+        if self._log is not None:
+            self._log.add(measured)
+
+    def _close_window(self, log: Log) -> None:
+        self._measure_saved()
+        began = perf_counter()
+        log.close_window(self._step)
+        self._info.monitor_seconds += perf_counter() - began
+
+
+@atexit.register
+def _close_all() -> None:
+    """Ctrl-C and exceptions skip `close`; the last window still reaches the disk."""
+    for monitor in list(_unclosed):
+        monitor.close()

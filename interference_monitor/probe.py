@@ -1,0 +1,160 @@
+"""The weighted rows on which updates are measured.
+
+A row's accuracy change is ΔQ·(ΔQ - 2δ), so a few rows of large TD error δ carry most of the
+mean. Rows are drawn in two rounds, each with known probabilities, and weighted by the inverse:
+the weighted sum is unbiased however poor the scores are.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from interference_monitor.transitions import Transitions
+
+# For each row: its TD error, and how far a typical update moves its value.
+Scorer: TypeAlias = Callable[[Transitions], tuple[np.ndarray, np.ndarray]]
+
+DEFAULT_ROWS = 256
+REPLICATES = 32
+_MAX_CANDIDATES_PER_ROW = 16
+_UPDATES_PER_CANDIDATE = 6
+_ROWS_PER_BAND = 8
+_KINDS = 6
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Rows, and the matrix that turns a value per row into a mean and its sampling error.
+
+    Column 0 of `weights` estimates the mean over all past transitions. Each further column gives
+    one random deviation whose variance is that of the estimate. Deviations add up like the
+    estimates do, so they carry the error into any weighted sum of updates.
+    """
+
+    rows: Transitions
+    indices: np.ndarray
+    weights: torch.Tensor
+
+
+def candidate_count(probe_size: int, updates: int) -> int:
+    """How many rows are worth scoring for a probe that will serve this many updates."""
+    per_row = min(_MAX_CANDIDATES_PER_ROW, updates / _UPDATES_PER_CANDIDATE)
+    return round(probe_size * per_row) if per_row >= 2 else probe_size
+
+
+def draw_systematic(
+    scores: np.ndarray, count: int, order: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw `count` distinct rows, evenly spaced along `order`, with chances ∝ positive `scores`.
+
+    Returns the rows, in that order, and the chance that each had.
+    """
+    if count >= len(scores):
+        return order, np.ones(len(order))
+    chances = scores * (count / scores.sum())
+    while chances.max() > 1:
+        certain = chances >= 1
+        share = (count - np.count_nonzero(certain)) / chances[~certain].sum()
+        chances = np.where(certain, 1.0, chances * share)
+    ends = np.cumsum(chances[order])
+    marks = (np.arange(count) + rng.random()) * (ends[-1] / count)
+    drawn = order[np.searchsorted(ends, marks)]
+    return drawn, chances[drawn]
+
+
+class ProbeSampler:
+    """Draws probes, and remembers which kinds of row have had large TD errors."""
+
+    def __init__(self, size: int, rng: np.random.Generator) -> None:
+        self._size = size
+        self._rng = rng
+        self._error_by_kind = np.full(_KINDS, np.nan)
+
+    def draw(self, pool: Transitions, population: int, updates: int, score: Scorer) -> Probe:
+        """A probe for `updates` updates from `pool`, a uniform sample of `population` rows."""
+        indices, first = self._draw_by_kind(pool, candidate_count(self._size, updates))
+        rows = pool if len(indices) == len(pool) <= self._size else pool[indices]
+        second = np.ones(len(rows))
+        if len(rows) > self._size:
+            kept, second = self._draw_by_score(rows, first, score)
+            rows, indices, first = rows[kept], indices[kept], first[kept]
+        weights = 1 / (len(pool) * first * second)
+        deviations = self._deviations(weights, first * len(pool) / population, second)
+        return Probe(rows, indices, torch.from_numpy(np.column_stack([weights, deviations])))
+
+    def learn(self, rows: Transitions, errors: np.ndarray, weights: np.ndarray) -> None:
+        """Take note of the TD errors of rows that stand for `weights` of the pool each."""
+        kinds = _kinds(rows)
+        mass = np.bincount(kinds, weights, _KINDS)
+        squares = np.bincount(kinds, weights * _finite(errors) ** 2, _KINDS)
+        seen = mass > 0
+        self._error_by_kind[seen] = np.sqrt(squares[seen] / mass[seen])
+
+    def _draw_by_kind(self, pool: Transitions, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first round needs no network: terminal and rewarded rows tend to stay hard."""
+        if len(pool) <= count:
+            return np.arange(len(pool)), np.ones(len(pool))
+        kinds = _kinds(pool)
+        sizes = np.bincount(kinds, minlength=_KINDS)
+        known = ~np.isnan(self._error_by_kind)
+        # A kind not met before is assumed to be as hard as the hardest.
+        errors = np.where(known, self._error_by_kind, self._error_by_kind[known].max(initial=0))
+        scores = _with_floor(errors, sizes)[kinds]
+        return draw_systematic(scores, count, np.argsort(kinds, kind="stable"), self._rng)
+
+    def _draw_by_score(
+        self, rows: Transitions, chances: np.ndarray, score: Scorer
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The second round favours large errors and puts rows that change alike side by side."""
+        errors, moves = map(_finite, score(rows))
+        scores = _with_floor(np.abs(errors), 1 / chances) / chances
+        order = np.argsort(errors)
+        if rows.actions.dtype.kind in "iu" and rows.actions.size == len(rows):
+            actions = rows.actions.reshape(-1).astype(np.int16)
+            order = order[np.argsort(actions[order], kind="stable")]
+        bands = np.empty(len(rows), dtype=np.int16)
+        bands[order] = np.cumsum(scores[order]) * (self._size / _ROWS_PER_BAND / scores.sum())
+        # Up one band and down the next, so that neighbours stay alike across the seams.
+        order = np.argsort(np.where(bands % 2, moves, -moves))
+        order = order[np.argsort(bands[order], kind="stable")]
+        return draw_systematic(scores, self._size, order, self._rng)
+
+    def _deviations(self, weights: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Random sums whose variance is the estimate's, given each row's chance in each round."""
+        signs = self._rng.integers(0, 2, (2, len(weights), REPLICATES), dtype=np.int8) * 2.0 - 1
+        # Becoming a candidate: rows vary around the mean.
+        deviations: np.ndarray = signs[0] * (weights * np.sqrt(second * (1 - first)))[:, None]
+        deviations -= np.outer(weights, deviations.sum(axis=0) / weights.sum())
+        # The systematic draw: rows vary only as much as neighbours differ (Fay and Train, 1995).
+        drawn = np.flatnonzero(second < 1)
+        differences = (signs[1, drawn] - np.roll(signs[1, drawn], 1, axis=0)) / np.sqrt(2)
+        deviations[drawn] += differences * (weights * np.sqrt(1 - second))[drawn, None]
+        return deviations
+
+
+def whole_probe(rows: Transitions) -> Probe:
+    """Every row with the same weight, and so no sampling error."""
+    weights = torch.zeros(len(rows), 1 + REPLICATES, dtype=torch.float64)
+    weights[:, 0] = 1 / len(rows)
+    return Probe(rows, np.arange(len(rows)), weights)
+
+
+def _kinds(rows: Transitions) -> np.ndarray:
+    """A number below `_KINDS` for each combination of the reward's sign and termination."""
+    rewards = rows.rewards if rows.steps is None else rows.rewards.sum(axis=1)
+    signs = (rewards > 0).view(np.uint8) + (rewards >= 0).view(np.uint8)
+    kinds: np.ndarray = signs + 3 * rows.terminated.view(np.uint8)
+    return kinds
+
+
+def _with_floor(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Errors plus half their mean: a row that fits well now can still be harmed next."""
+    floor = errors @ weights / weights.sum() / 2
+    return errors + floor if floor > 0 else np.ones(len(errors))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0).astype(np.float64)

@@ -1,0 +1,132 @@
+"""The run record: a history on disk, one line of JSON per window. See docs/record.md."""
+
+import base64
+import itertools
+import json
+import math
+import os
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from interference_monitor.history import History, RunInfo, row_type
+
+FORMAT = "interference-monitor record"
+VERSION = 1
+
+
+class RecordWriter:
+    """Appends to a file of its own, so nothing that is already in the folder can be harmed."""
+
+    def __init__(self, folder: Path, name: str, info: RunInfo) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._info = info
+        for part in itertools.count(max(_parts(folder, name), default=0) + 1):
+            self.path = folder / f"{name}.{part}.jsonl"
+            try:
+                self.path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            break
+        self._append({"format": FORMAT, "version": VERSION, "info": asdict(info)})
+
+    def write(self, rows: np.ndarray, window: dict[str, float]) -> None:
+        self._append(
+            {
+                "updates": base64.b64encode(rows.tobytes()).decode(),
+                "window": {name: x if math.isfinite(x) else None for name, x in window.items()},
+                "info": vars(self._info),
+            }
+        )
+
+    def write_totals(self) -> None:
+        self._append({"info": vars(self._info)})
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+
+
+def read_record(path: str | os.PathLike[str], name: str = "interference") -> History:
+    """Open a record file, or all the records called `name` in a run's folder as one history.
+
+    The run may still be going or may have been killed: a last line that was cut off is skipped.
+    """
+    path = Path(path).expanduser()
+    files = [file for _, file in sorted(_parts(path, name).items())] if path.is_dir() else [path]
+    if len(files) > 1:  # A process killed right at its start must not hide the other parts.
+        files = [file for file in files if file.stat().st_size] or files
+    if not files:
+        found = sorted(str(file.relative_to(path)) for file in path.glob("*/*.*.jsonl"))
+        found += sorted(file.name for file in path.glob("*.*.jsonl"))
+        hint = f" Did you mean one of {found[:10]}?" if found else ""
+        raise FileNotFoundError(f"{path} holds no record called {name}.<number>.jsonl.{hint}")
+    history = History()
+    earlier = RunInfo()
+    for file in files:
+        header, *entries = _entries(file)
+        try:
+            start = RunInfo(**header["info"])
+            if not start.updates:  # Another monitor took over, and counted from zero.
+                earlier = history.info
+            _extend(history, earlier, [header, *entries])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{file} cannot be read: {error}") from error
+    return history
+
+
+def _parts(folder: Path, name: str) -> dict[int, Path]:
+    pattern = re.compile(re.escape(name) + r"\.(\d+)\.jsonl")
+    return {int(m[1]): file for file in folder.iterdir() if (m := pattern.fullmatch(file.name))}
+
+
+def _entries(file: Path) -> list[dict[str, Any]]:
+    lines = file.read_bytes().rstrip().splitlines()
+    entries = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            entries += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            if entries and number < len(lines):
+                raise ValueError(f"{file} is damaged at line {number}: {error}") from error
+            break
+    if not (entries and isinstance(entries[0], dict) and entries[0].get("format") == FORMAT):
+        raise ValueError(f"{file} is {'not a run record' if lines else 'empty'}.")
+    if entries[0].get("version") != VERSION:
+        raise ValueError(
+            f"{file} has format version {entries[0].get('version')}, and this release reads "
+            f"version {VERSION}. Upgrade interference-monitor."
+        )
+    return entries
+
+
+def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -> None:
+    """Add one file's entries, counting on from the `earlier` monitors of the same folder."""
+    info = RunInfo(**entries[-1]["info"])
+    if history.info.blocks and info.blocks and history.info.blocks != info.blocks:
+        raise ValueError(
+            f"its blocks {info.blocks} differ from {history.info.blocks} before it. "
+            "Open the files one by one."
+        )
+    for entry in entries:
+        if "window" in entry:
+            packed = bytearray(base64.b64decode(entry["updates"], validate=True))
+            rows = np.frombuffer(packed, dtype=row_type(len(info.blocks)))
+            rows["update"] += earlier.updates
+            rows["iteration"] += earlier.updates  # more than there were iterations
+            history.add_rows(rows)
+            history.add_window(
+                {k: math.nan if x is None else x for k, x in entry["window"].items()}
+            )
+    history.info = replace(
+        info,
+        blocks=info.blocks or history.info.blocks,
+        notes=list(dict.fromkeys(earlier.notes + info.notes)),
+        updates=earlier.updates + info.updates,
+        longest_iteration=max(earlier.longest_iteration, info.longest_iteration),
+        monitor_seconds=earlier.monitor_seconds + info.monitor_seconds,
+        total_seconds=earlier.total_seconds + info.total_seconds,
+    )

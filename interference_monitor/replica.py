@@ -1,0 +1,113 @@
+"""A private copy of a module. The monitor never calls the user's own, so it cannot disturb it."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+_ALIGNMENT = 64
+
+
+class Replica:
+    """A copy in evaluation mode whose parameters and buffers are views of one row of bytes.
+
+    Bytes hold any mix of types, load in one copy, and compare equal even where they are NaN.
+    """
+
+    def __init__(self, original: nn.Module) -> None:
+        self.module = _private_copy(original)
+        self._live_slots = list(_slots(original).values())
+        slots = _slots(self.module)
+        self.names = list(slots)
+        self.tensors = [store[key] for store, key in slots.values()]
+        if not self.tensors:
+            raise ValueError(f"{type(original).__name__} has no parameters to measure.")
+        self._spans = []
+        self.nbytes = 0
+        for tensor in self.tensors:
+            self._spans.append(slice(self.nbytes, self.nbytes + tensor.nbytes))
+            self.nbytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        self.device = self.tensors[0].device
+        self.state = torch.zeros(self.nbytes, dtype=torch.uint8, device=self.device)
+        for tensor, view in zip(self.tensors, self.views(self.state), strict=True):
+            tensor.requires_grad_(False)
+            tensor.data = view
+        self._plain_attributes = [
+            (vars(live), vars(copied), name)
+            for live, copied in zip(original.modules(), self.module.modules(), strict=True)
+            for name, value in vars(live).items()
+            if isinstance(value, int | float) and name != "training"
+        ]
+        self.load_live()
+
+    def live(self) -> list[torch.Tensor]:
+        """The original's tensors. Looked up each time, because modules may rebind their buffers."""
+        return [store[key] for store, key in self._live_slots]
+
+    def views(self, states: torch.Tensor) -> list[torch.Tensor]:
+        """One view per tensor into rows of bytes, keeping any leading axes."""
+        return [
+            states[..., span].view(tensor.dtype).view((*states.shape[:-1], *tensor.shape))
+            for span, tensor in zip(self._spans, self.tensors, strict=True)
+        ]
+
+    def load_live(self) -> None:
+        """Take over the original's present weights."""
+        with torch.no_grad():
+            torch._foreach_copy_(self.tensors, self.live())
+
+    def follow_attributes(self) -> None:
+        """Take over the original's plain numbers, such as an annealed temperature."""
+        for live, copied, name in self._plain_attributes:
+            copied[name] = live[name]
+
+
+def _slots(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where each distinct parameter and buffer is kept, under its first name."""
+    slots: dict[int, tuple[str, tuple[dict[str, Any], str]]] = {}
+    for prefix, part in module.named_modules():
+        for store in (part._parameters, part._buffers):
+            for key, tensor in store.items():
+                if tensor is not None:
+                    slots.setdefault(id(tensor), (f"{prefix}.{key}".lstrip("."), (store, key)))
+    return dict(slots.values())
+
+
+class _CopyDetached(TorchFunctionMode):
+    """Lets `deepcopy` pass tensors with a gradient history, which distributions hold on to."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _private_copy(module: nn.Module) -> nn.Module:
+    replacements: dict[int, Any] = {}
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise ValueError("TorchScript modules cannot be measured. Use the plain module.")
+        # The user's hooks must not fire for our passes; torch's own compute weights.
+        replacements[id(part._forward_hooks)] = OrderedDict()
+        replacements[id(part._forward_pre_hooks)] = OrderedDict(
+            (key, hook)
+            for key, hook in part._forward_pre_hooks.items()
+            if type(hook).__module__.startswith("torch.nn.utils")
+        )
+        for value in vars(part).values():
+            if isinstance(value, torch.optim.Optimizer):
+                replacements[id(value)] = None
+    try:
+        with _CopyDetached():
+            return copy.deepcopy(module, replacements).eval()
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"{type(module).__name__} is measured on a copy, but copying it failed: {error}. "
+            "Keep files, locks and the like outside the network."
+        ) from error

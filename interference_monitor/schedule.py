@@ -1,0 +1,103 @@
+"""Which updates are measured. The share comes from sizes, never the clock, so runs repeat."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from interference_monitor.td import Workload
+
+RUN_LENGTH = 4
+
+# Seeing every update is worth a little more than seeing a sample of them.
+_BUDGET_FOR_ALL = 0.06
+_BUDGET_FOR_SHARE = 0.04
+
+# Rough times in microseconds on one CPU core. Only their ratios matter.
+_FLOP = 1 / 75_000
+_COPIED_BYTE = 1 / 5_000
+_OPTIMIZED_BYTE = 1 / 1_000
+_TRAINING_STEP = 900
+_ENV_STEP = 170
+_BOOKKEEPING = 35
+_MODULE_CALL = 130
+_SCORING_PASSES = 0.5
+_CALM_UPDATES = 16
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """FLOPs for one row, and the rows and bytes that a measurement handles."""
+
+    value_flops: float
+    staged_flops: float
+    target_flops: float
+    module_calls: int
+    rows: int
+    network_bytes: int
+    target_bytes: int
+
+
+class CostModel:
+    """Predicts what measuring adds, from sizes and from how often a pass could not be reused."""
+
+    def __init__(self, sizes: Sizes, workload: Workload) -> None:
+        self._sizes = sizes
+        self._training = (
+            workload.optimizers * (_TRAINING_STEP + sizes.network_bytes * _OPTIMIZED_BYTE)
+            + (workload.rows + workload.env_steps) * sizes.value_flops * _FLOP
+            + workload.env_steps * _ENV_STEP
+        )
+        self._pairs = _CALM_UPDATES
+        self._misses = np.zeros(3)
+
+    def count_misses(self, misses: np.ndarray) -> None:
+        """`misses` has a row per pair of successive updates: new start, target, inputs."""
+        self._pairs += len(misses)
+        self._misses += misses.sum(axis=0)
+
+    def one_in(self) -> int:
+        """Measure one update in this many."""
+        rates = self._misses / self._pairs
+        if self._measuring(*rates) <= _BUDGET_FOR_ALL * self._training:
+            return 1
+        in_runs = self._measuring(*(rates + (1 - rates) * np.array([1, 1, 0]) / RUN_LENGTH))
+        return min(math.ceil(in_runs / (_BUDGET_FOR_SHARE * self._training)), 65_535)
+
+    def _measuring(self, new_start: float, new_target: float, new_inputs: float) -> float:
+        sizes = self._sizes
+        flops = (
+            sizes.staged_flops
+            + (new_start + _SCORING_PASSES) * sizes.value_flops
+            + new_target * sizes.target_flops
+        )
+        calls = sizes.module_calls * (1 + new_start) + new_target + 5 * new_inputs
+        return (
+            _BOOKKEEPING
+            + (2 * sizes.network_bytes + sizes.target_bytes) * _COPIED_BYTE
+            + flops * sizes.rows * _FLOP
+            + calls * _MODULE_CALL
+        )
+
+
+class Schedule:
+    """One run of consecutive updates in each period, at a random place.
+
+    A run shares passes between its updates, and a fixed stride would alias with target syncs.
+    Runs wrap around the period's end, so every update has the same chance.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self.next_one_in = 1
+        self.one_in = 1
+        self._left = 0
+        self._offset = 0
+
+    def measures_next(self) -> bool:
+        if not self._left:
+            self.one_in = self.next_one_in
+            self._left = self.one_in * RUN_LENGTH
+            self._offset = int(self._rng.integers(self._left)) if self.one_in > 1 else 0
+        self._left -= 1
+        return (self._offset - self._left) % (self.one_in * RUN_LENGTH) < RUN_LENGTH

@@ -1,0 +1,176 @@
+"""A batch of transitions, with array or dict observations."""
+
+import os
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+
+FILE_VERSION = 1
+_KEY_SEPARATOR = "/"
+
+
+class Transitions:
+    """Rows of (observation, action, reward, next observation, terminated), as NumPy arrays.
+
+    `terminated` is true where the episode really ended, not where a time limit cut it.
+
+    N-step rows have one reward per step in `rewards` (rows, n), of which the first `steps`
+    count; `next_observations` and `terminated` then belong to the last of those steps.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminated: Any,
+        steps: Any = None,
+    ) -> None:
+        self.observations = _observations("observations", observations)
+        self.actions = _numbers("actions", actions)
+        self.rewards = _numbers("rewards", rewards)
+        self.next_observations = _observations("next_observations", next_observations)
+        self.terminated = _flags(_one_per_row("terminated", terminated))
+        self.steps = None if steps is None else _one_per_row("steps", steps)
+        if self.steps is None:
+            self.rewards = _one_per_row("rewards", self.rewards)
+        elif self.rewards.ndim != 2:
+            raise ValueError("With `steps`, `rewards` must have the shape (rows, n).")
+        self._check_shapes()
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Transitions":
+        return self.map(lambda column: column[rows])
+
+    def __repr__(self) -> str:
+        return f"<Transitions: {len(self)} rows>"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns().values())
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Every array by name; those of dict observations as `observations/<key>`."""
+        columns = {}
+        for name, value in vars(self).items():
+            if isinstance(value, dict):
+                columns.update({name + _KEY_SEPARATOR + key: part for key, part in value.items()})
+            elif value is not None:
+                columns[name] = value
+        return columns
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Transitions":
+        """Apply `function` to every array."""
+        return _from_columns({name: function(part) for name, part in self.columns().items()})
+
+    def replace(self, **fields: Any) -> "Transitions":
+        """The same rows with some fields exchanged."""
+        return Transitions(**{**vars(self), **fields})
+
+    @staticmethod
+    def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
+        parts = [batch.columns() for batch in batches]
+        return _from_columns({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a compressed NumPy archive at exactly `path`; a failed write leaves the old one."""
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(path.name + ".part")
+        arrays: dict[str, Any] = {"version": FILE_VERSION, **self.columns()}
+        with unfinished.open("wb") as file:
+            np.savez_compressed(file, **arrays)
+        unfinished.replace(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Transitions":
+        """Read what `save` wrote, or an `np.savez` archive with the constructor's names."""
+        try:
+            with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+                columns = dict(archive)
+            version = int(columns.pop("version", FILE_VERSION))
+            if version <= FILE_VERSION:
+                return _from_columns(columns)
+        except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{path} is not a file of transitions: {error}") from error
+        raise ValueError(f"{path} has the newer format {version}. Upgrade interference-monitor.")
+
+    def check_finite(self, name: str) -> None:
+        """Refuse NaN and infinity, which would later read as a diverged network."""
+        for column_name, column in self.columns().items():
+            if column.dtype.kind != "f":
+                continue
+            broken = ~np.isfinite(column).reshape(len(self), -1).all(axis=1)
+            if column_name.startswith("next_"):
+                broken &= ~self.terminated
+            if broken.any():
+                raise ValueError(f"`{name}`: row {broken.argmax()} of {column_name} is not finite.")
+
+    def _check_shapes(self) -> None:
+        lengths = {name: len(column) for name, column in self.columns().items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"Every array needs one row per transition, but got {lengths}.")
+        shapes, next_shapes = (
+            map_observations(np.shape, part) for part in (self.observations, self.next_observations)
+        )
+        if shapes != next_shapes:
+            raise ValueError(
+                f"`observations` {shapes} and `next_observations` {next_shapes} differ in shape."
+            )
+
+
+def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
+    """Apply `function` to an array, or to each array of a dict."""
+    if isinstance(observations, Mapping):
+        return {key: function(part) for key, part in observations.items()}
+    return function(observations)
+
+
+def _from_columns(columns: Mapping[str, np.ndarray]) -> Transitions:
+    fields: dict[str, Any] = {}
+    for column_name, column in columns.items():
+        name, nested, key = column_name.partition(_KEY_SEPARATOR)
+        if nested:
+            fields.setdefault(name, {})[key] = column
+        else:
+            fields[name] = column
+    return Transitions(**fields)
+
+
+def _observations(name: str, value: Any) -> Observations:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        value = {key: [row[key] for row in value] for key in value[0]}
+    observations: Observations = map_observations(lambda part: _numbers(name, part), value)
+    return observations
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise ValueError(
+            f"`{name}` must be an array of numbers with one row per transition, "
+            f"but has type {array.dtype} and shape {array.shape}."
+        )
+    return array
+
+
+def _one_per_row(name: str, value: Any) -> np.ndarray:
+    array = _numbers(name, value)
+    if array.size != len(array):
+        raise ValueError(f"`{name}` needs one value per transition, but has shape {array.shape}.")
+    return array.reshape(-1)
+
+
+def _flags(values: np.ndarray) -> np.ndarray:
+    flags = values.astype(bool, copy=False)
+    if flags is not values and (flags != values).any():
+        raise ValueError("`terminated` must hold only true and false, or 1 and 0.")
+    return flags
