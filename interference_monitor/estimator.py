@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from interference_monitor import measures
 from interference_monitor.blocks import BlockSpec, partition
@@ -17,12 +16,13 @@ from interference_monitor.probe import Probe, ProbeSampler, whole_probe
 from interference_monitor.randomness import draws_random_numbers, private_torch_rng
 from interference_monitor.replica import Replica
 from interference_monitor.reservoir import Reservoir
-from interference_monitor.schedule import CostModel, Sizes
+from interference_monitor.schedule import CostModel, Sizes, count_flops
 from interference_monitor.snapshots import Snapshots, Update, capacity_for
 from interference_monitor.structure import trace
 from interference_monitor.td import Batch, Learner
 from interference_monitor.transitions import Transitions
 
+_SCORED_SPAN = 4
 _MAX_PASS_ROWS = 4096
 _MAX_PASS_BYTES = 2_000_000
 
@@ -79,7 +79,7 @@ class Estimator:
             split = partition(blocks, self._network, structure)
             self.block_names = split.names
             self._evaluator = Evaluator(learner, self._network, structure, split)
-            self.cost_model = CostModel(self._sizes(batch, probe_rows), learner.workload)
+            self.cost_model = CostModel(self._sizes(batch), learner.workload)
 
     def measure(
         self,
@@ -162,23 +162,24 @@ class Estimator:
         return torch.cat([start[None], staged])
 
     def _targets(self, batch: Batch, span: range, new_target: list[int]) -> torch.Tensor:
-        distinct = []
-        for row in new_target:
-            self._target.state.copy_(self.snapshots.target.rows[row])
-            distinct.append(self._learner.targets(self._target.module, batch))
+        distinct = [self._learner.targets(self._target_of(row), batch) for row in new_target]
         return torch.stack(distinct)[np.searchsorted(new_target, span, side="right") - 1]
+
+    def _target_of(self, row: int) -> torch.nn.Module:
+        self._target.state.copy_(self.snapshots.target.rows[row])
+        return self._target.module
 
     def _score(self, updates: Sequence[Update], rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
         """TD errors and changes of value around the middle of the saved updates."""
         middle = len(updates) // 2
-        span = range(middle, middle + 1)
+        first, last = max(middle - _SCORED_SPAN, 0), min(middle + _SCORED_SPAN, len(updates) - 1)
         parts = []
         for batch in self._batches(rows, updates[middle]):
             before, after = (
-                self._evaluator.values(batch, states, span)[0].mean(dim=1)
-                for states in (self.snapshots.before, self.snapshots.after)
+                self._evaluator.values(batch, states, range(row, row + 1))[0].mean(dim=1)
+                for states, row in ((self.snapshots.before, first), (self.snapshots.after, last))
             )
-            targets = self._targets(batch, span, [middle])[0]
+            targets = self._learner.targets(self._target_of(middle), batch)
             parts.append(torch.stack([targets - (before + after) / 2, after - before]))
         errors, moves = _join(parts, dim=1).cpu().double().numpy()
         return errors, moves
@@ -189,11 +190,9 @@ class Estimator:
             part = update.normaliser(part) if update.normaliser else part
             yield Batch.of(part, update.gamma, self._like)
 
-    def _sizes(self, batch: Batch, probe_rows: int) -> Sizes:
+    def _sizes(self, batch: Batch) -> Sizes:
         def flops_per_row(function: Callable[..., Any], *args: Any) -> float:
-            with FlopCounterMode(display=False) as counter:
-                function(*args)
-            return float(counter.get_total_flops()) / len(batch.returns)
+            return count_flops(partial(function, *args)) / len(batch.returns)
 
         before, after = self.snapshots.before, self.snapshots.after
         self.snapshots.save_start(0)
@@ -203,7 +202,6 @@ class Estimator:
             flops_per_row(self._evaluator.staged_values, batch, before, after, range(1)),
             flops_per_row(self._learner.targets, self._target.module, batch),
             self._evaluator.body_passes,
-            probe_rows,
             self._network.nbytes,
             self._target.nbytes,
         )

@@ -11,7 +11,7 @@ from interference_monitor.estimator import Measurements
 from interference_monitor.history import History, pack
 from interference_monitor.record import RecordWriter
 from interference_monitor.tensorboard import write_window
-from interference_monitor.windows import summarise_window
+from interference_monitor.windows import WindowSummariser
 
 
 class Log:
@@ -28,6 +28,7 @@ class Log:
         self._history, self._name, self._width = history, name, width
         self._record = RecordWriter(folder, name, history.info) if folder else None
         self._writer = writer
+        self._summarise = WindowSummariser()
         self._parts: list[Measurements] = []
         self._rows: list[np.ndarray] = []
         self.window_end: float = math.inf
@@ -49,7 +50,7 @@ class Log:
         if not parts:
             return
         blocks = self._history.info.blocks
-        window = summarise_window(step, parts, blocks)
+        window = self._summarise(step, parts, blocks)
         self._history.add_window(window.columns)
         try:
             if self._record:

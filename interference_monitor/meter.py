@@ -1,7 +1,7 @@
 """Saves updates as they happen and measures them in batches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from interference_monitor import probe
 from interference_monitor.estimator import Estimator, Measurements
 from interference_monitor.past import Past
-from interference_monitor.reservoir import Fetch
 from interference_monitor.schedule import Schedule
 from interference_monitor.settings import Settings
 from interference_monitor.snapshots import Update
@@ -18,6 +17,12 @@ from interference_monitor.transitions import Transitions
 
 # Saved updates share a probe, of which each uses only the rows from its own past.
 _MAX_GROWTH = 1.25
+
+# When a target changes after a long rest, TD errors and updates are for a while a hundred times
+# their usual size. Those updates get a probe of their own, and a larger one.
+_LONG_REST = 1_000
+_JOLT_UPDATES = 64
+_JOLT_ROWS = 512
 
 
 class Meter:
@@ -32,14 +37,22 @@ class Meter:
         self._eval_set = settings.eval_set if isinstance(settings.eval_set, Transitions) else None
         streams = np.random.default_rng(settings.seed).spawn(4)
         self._noise_rng, self._past_rng, probe_rng, schedule_rng = streams
-        self._probe_size = settings.probe_size or probe.DEFAULT_ROWS
-        self._sampler = probe.ProbeSampler(self._probe_size, probe_rng)
+        self._row_choices: Sequence[int] = probe.DEFAULT_ROWS
+        if self._eval_set is not None:
+            self._row_choices = [len(self._eval_set)]
+        elif settings.probe_size:
+            self._row_choices = [settings.probe_size]
+        elif settings.reservoir_size:
+            self._row_choices = [min(rows, settings.reservoir_size) for rows in probe.DEFAULT_ROWS]
+        self._sampler = probe.ProbeSampler(self._row_choices[0], probe_rng)
         self._schedule = Schedule(schedule_rng)
         self.past = Past(settings.reservoir_size, self._past_rng)
         self.estimator: Estimator | None = None
         self._saved: list[Update] = []
         self._open: Update | None = None
         self._last_was_saved = False
+        self._due_at = math.inf
+        self._jolt = range(1, 1 + _JOLT_UPDATES)
 
     @property
     def has_rows(self) -> bool:
@@ -48,24 +61,23 @@ class Meter:
     def describe_rows(self) -> str:
         if self._eval_set is not None:
             return f"all {len(self._eval_set):,} of eval_set"
-        if self._probe_size == self._settings.reservoir_size:
-            return f"all of a uniform sample of up to {self._probe_size:,} past transitions"
-        return f"{self._probe_size:,} weighted ones that stand for all past transitions"
+        if self._sampler.size == self._settings.reservoir_size:
+            return f"all of a uniform sample of up to {self._sampler.size:,} past transitions"
+        return f"{self._sampler.size:,} weighted ones that stand for all past transitions"
 
     def prepare(self, sample: Transitions | None = None) -> Estimator:
         """Copy and check the learner's networks, on `sample` or else on a real row."""
-        if self._eval_set is not None:
-            sample, rows = self._eval_set, len(self._eval_set)
-        else:
-            sample, rows = sample or self.past.sample(1).rows, self._probe_size
-        self.estimator = Estimator(self.learner, self._settings.blocks, sample[:1], rows)
+        sample = self._eval_set or sample or self.past.sample(1).rows
+        self.estimator = Estimator(
+            self.learner, self._settings.blocks, sample[:1], self._row_choices[0]
+        )
         self._plan(self.estimator)
         return self.estimator
 
     def release(self) -> None:
         """Free the copies and snapshots. Saved updates must have been measured."""
         self.estimator = self._open = None
-        self._saved, self._last_was_saved = [], False
+        self._take_saved()
 
     def observe(self, *step: Any) -> int:
         """Returns how many transitions `step` holds."""
@@ -73,50 +85,57 @@ class Meter:
             return self.past.observe(*step)
         return math.prod(np.shape(step[2]))
 
-    def offer(self, fetch: Fetch, start: int, stop: int) -> None:
-        if self._eval_set is None:
-            self.past.offer(fetch, start, stop)
-
     def forget_past(self) -> None:
         self.past = Past(self._settings.reservoir_size, self._past_rng)
 
     def is_due(self) -> bool:
         """Whether the saved updates should be measured before another is added."""
-        saved = self._saved
-        return bool(saved) and (
-            len(saved) == self.estimator.snapshots.capacity  # type: ignore[union-attr]
-            or self.past.count > _MAX_GROWTH * saved[0].transitions > 0
-        )
+        return self.past.count > self._due_at
+
+    def end_iteration(self, updates: int, length: int) -> None:
+        """Note that the target changed after `updates` in all and `length` since it last did."""
+        if length >= _LONG_REST and self._schedule.one_in == 1:
+            self._jolt = range(updates + 1, updates + 1 + _JOLT_UPDATES)
+            self._due_at = -1
 
     def begin(self, number: int, timestep: int, iteration: int) -> None:
         self._open, self._last_was_saved = None, False
-        if self.estimator is not None and self._schedule.measures_next() and self.has_rows:
-            self.estimator.snapshots.save_start(len(self._saved))
-            learner = self.learner
+        estimator, schedule, learner = self.estimator, self._schedule, self.learner
+        if estimator is not None and schedule.measures_next():
+            estimator.snapshots.save_start(len(self._saved))
             self._open = Update(
                 number,
                 timestep,
                 iteration,
-                self._schedule.one_in,
+                schedule.one_in,
                 self.past.count,
                 learner.gamma,
                 learner.normaliser(),
             )
 
     def end(self) -> None:
-        if self._open is not None:
-            self._saved.append(self._open)
-            self._open, self._last_was_saved = None, True
-            self.extend()
+        update, saved = self._open, self._saved
+        if update is None or self.estimator is None or not (update.transitions or self._eval_set):
+            return
+        snapshots = self.estimator.snapshots
+        snapshots.save_end(len(saved))
+        if len(saved) + 1 == snapshots.capacity or update.number == self._jolt.stop - 1:
+            self._due_at = -1
+        elif not saved:
+            self._due_at = _MAX_GROWTH * update.transitions
+        saved.append(update)
+        self._open, self._last_was_saved = None, True
 
     def extend(self) -> None:
         if self.estimator is not None and self._last_was_saved:
             self.estimator.snapshots.save_end(len(self._saved) - 1)
 
     def measure_saved(self) -> None:
-        saved, self._saved, self._last_was_saved = self._saved, [], False
+        saved = self._take_saved()
         if not saved or self.estimator is None:
             return
+        if saved[0].number in self._jolt and saved[0].one_in == 1 and not self._settings.probe_size:
+            self._sampler.size = _JOLT_ROWS
         source = self._eval_set or (self.past.sample(saved[-1].transitions), self._sampler)
         measured = self.estimator.measure(saved, source, int(self._noise_rng.integers(2**63)))
         if self._open is not None:
@@ -124,6 +143,14 @@ class Meter:
         self._plan(self.estimator)
         self._deliver(measured)
 
+    def _take_saved(self) -> list[Update]:
+        saved, self._saved = self._saved, []
+        self._last_was_saved, self._due_at = False, math.inf
+        return saved
+
     def _plan(self, estimator: Estimator) -> None:
         one_in = self._settings.measure_every
-        self._schedule.next_one_in = estimator.cost_model.one_in() if one_in == "auto" else one_in
+        self._sampler.size = self._row_choices[0]
+        if one_in == "auto":
+            self._sampler.size, one_in = estimator.cost_model.plan(self._row_choices)
+        self._schedule.next_one_in = one_in

@@ -1,6 +1,7 @@
 """The monitor for any PyTorch training loop."""
 
 import atexit
+import math
 import os
 import warnings
 import weakref
@@ -56,7 +57,7 @@ class InterferenceMonitor:
         self._history = History()
         self._info = self._history.info
         self._meter = Meter(learner, self._settings, self._receive)
-        self._info.td_error, self._info.rows = learner.description, self._meter.describe_rows()
+        self._info.td_error = learner.description
         self._hooks: list[StepHooks] = []
         self._iteration = self._iteration_start = 0
         self._target_moves_unmarked = self._failed = False
@@ -103,6 +104,9 @@ class InterferenceMonitor:
     def end_iteration(self) -> None:
         """Say that the target network changed. An iteration with no update is none."""
         if self._info.updates > self._iteration_start:
+            self._meter.end_iteration(
+                self._info.updates, self._info.updates - self._iteration_start
+            )
             self._iteration += 1
             self._iteration_start = self._info.updates
 
@@ -177,16 +181,18 @@ class InterferenceMonitor:
             None if folder is None else Path(folder).absolute(),
             writer,
         )
-        self._clock: float | None = None
+        self._clock, self._clock_step = perf_counter(), (timestep, self._info.updates)
         _unclosed.add(self)
 
-    def begin_update(self) -> None:
+    def begin_update(self, timestep: int | None = None) -> None:
         """Save the weights if this update is to be measured. Replaces one that never ended."""
-        if self._log is None:
+        meter, info, log = self._meter, self._info, self._log
+        if log is None:
             raise RuntimeError("The monitor is closed.")
-        meter, info = self._meter, self._info
-        if self._step > self._log.window_end - (not self._by_timestep):
-            self._close_window(self._log)
+        if timestep is not None:
+            info.timestep = timestep
+        if (info.timestep if self._by_timestep else info.updates + 1) > log.window_end:
+            self._close_window(log)
         elif meter.is_due():
             self._measure_saved()
         began = perf_counter()
@@ -197,17 +203,15 @@ class InterferenceMonitor:
 
     def end_update(self) -> None:
         began = perf_counter()
-        info = self._info
+        info, log = self._info, self._log
         info.updates += 1
         self._meter.end()
-        if self._log is not None:
-            self._log.open_window(self._step)
+        if log is not None and log.window_end == math.inf:
+            log.open_window(self._step)
         length = info.updates - self._iteration_start
         if length > info.longest_iteration and (self._iteration or not self._target_moves_unmarked):
             info.longest_iteration = length
-        now = perf_counter()
-        info.monitor_seconds += now - began
-        self._tick(now)
+        info.monitor_seconds += perf_counter() - began
 
     def extend_update(self) -> None:
         """Count what changed the network since `end_update` as part of that update."""
@@ -216,13 +220,12 @@ class InterferenceMonitor:
     def advance(self, timestep: int) -> None:
         """Set the timestep, and write the open window if that leaves it."""
         self._info.timestep = timestep
-        self._tick(perf_counter())
         if self._by_timestep and self._log is not None and timestep > self._log.window_end:
             self._close_window(self._log)
 
     def offer(self, fetch: Fetch, start: int, stop: int) -> None:
         """Note transitions by number. `fetch` must be able to read them until `read_offers`."""
-        self._meter.offer(fetch, start, stop)
+        self._meter.past.offer(fetch, start, stop)
 
     def read_offers(self) -> None:
         """Move all that was offered or observed into the reservoir now."""
@@ -246,10 +249,6 @@ class InterferenceMonitor:
     def _step(self) -> int:
         return self._info.timestep if self._by_timestep else self._info.updates
 
-    def _tick(self, now: float) -> None:
-        self._info.total_seconds += now - (self._clock or now)
-        self._clock = now
-
     def _prepare(self, sample: Transitions | None) -> None:
         blocks = self._meter.prepare(sample).block_names
         if self._info.blocks not in ([], blocks):
@@ -269,11 +268,17 @@ class InterferenceMonitor:
             problem = f"Measuring stopped at update {self._info.updates:,}: {error!r}"
             self.note(problem)
             warnings.warn(f"{self._settings.name}: {problem}", RuntimeWarning, stacklevel=2)
-        self._info.monitor_seconds += perf_counter() - began
+        now = perf_counter()
+        # Time since a crash or a close, when nothing has moved, is not training.
+        if self._clock_step != (step := (self._info.timestep, self._info.updates)):
+            self._info.monitor_seconds += now - began
+            self._info.total_seconds += now - self._clock
+            self._clock, self._clock_step = now, step
 
     def _receive(self, measured: Measurements) -> None:
         if measured.target_moved and not self._iteration:
             self._target_moves_unmarked, self._info.longest_iteration = True, 0
+        self._info.rows = self._meter.describe_rows()
         if self._log is not None:
             self._log.add(measured)
 

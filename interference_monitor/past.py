@@ -1,6 +1,5 @@
 """Every transition so far, whether observed step by step or offered in bulk."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,8 @@ class Past:
     def __init__(self, capacity: int | None, rng: np.random.Generator) -> None:
         self._reservoir = Reservoir(capacity, rng)
         self._staged: list[tuple[Any, ...]] = []
-        self._staged_rows = 0
         self._step_limit = 0
-
-    @property
-    def count(self) -> int:
-        """How many transitions there have been."""
-        return self._reservoir.offered + self._staged_rows
+        self.count = 0
 
     @property
     def is_backed_up(self) -> bool:
@@ -33,19 +27,23 @@ class Past:
 
     def observe(self, *step: Any) -> int:
         """Copy one transition, or a batch of them, and return how many that was."""
-        step = tuple(map_observations(_copy, field) for field in step)
+        step = tuple(
+            [field.copy() if type(field) is np.ndarray else _copy(field) for field in step]
+        )
         if step[2].ndim == 0:
             step = tuple(map_observations(lambda array: array[None], field) for field in step)
         if not self._step_limit:
             step_bytes = max(1, Transitions(*step).nbytes)
             self._step_limit = max(1, min(_MAX_STAGED_STEPS, _MAX_STAGED_BYTES // step_bytes))
         self._staged.append(step)
-        self._staged_rows += len(step[2])
+        self.count += len(step[2])
         return len(step[2])
 
     def offer(self, fetch: Fetch, start: int, stop: int) -> None:
-        self._offer_staged()
+        if self._staged:
+            self._offer_staged()
         self._reservoir.offer(fetch, start, stop)
+        self.count += stop - start
 
     def sample(self, until: int) -> Reservoir:
         """The reservoir, brought up to at least the first `until` transitions."""
@@ -55,18 +53,20 @@ class Past:
 
     def _offer_staged(self) -> None:
         if self._staged:
-            steps, self._staged, self._staged_rows = self._staged, [], 0
+            steps, self._staged = self._staged, []
             batch = Transitions(*(_join(field) for field in zip(*steps, strict=True)))
             # An integer first reward must not make the reservoir round all later ones.
             batch = batch.replace(rewards=batch.rewards.astype(np.float64))
             self._reservoir.offer(batch.__getitem__, 0, len(batch))
 
 
-def _copy(value: Any) -> np.ndarray:
+def _copy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return map_observations(_copy, value)
     return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
 
 
 def _join(parts: tuple[Any, ...]) -> Any:
-    if isinstance(parts[0], Mapping):
+    if isinstance(parts[0], dict):
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     return np.concatenate(parts)

@@ -17,11 +17,12 @@ from interference_monitor.transitions import Transitions
 # For each row: its TD error, and how far a typical update moves its value.
 Scorer: TypeAlias = Callable[[Transitions], tuple[np.ndarray, np.ndarray]]
 
-DEFAULT_ROWS = 256
+# The later choices serve where they let every update be measured.
+DEFAULT_ROWS = (256, 192, 128)
 REPLICATES = 32
 _MAX_CANDIDATES_PER_ROW = 16
 _UPDATES_PER_CANDIDATE = 6
-_ROWS_PER_BAND = 8
+_ROWS_PER_BAND = 4
 _KINDS = 6
 
 
@@ -69,16 +70,16 @@ class ProbeSampler:
     """Draws probes, and remembers which kinds of row have had large TD errors."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self._size = size
+        self.size = size
         self._rng = rng
         self._error_by_kind = np.full(_KINDS, np.nan)
 
     def draw(self, pool: Transitions, population: int, updates: int, score: Scorer) -> Probe:
         """A probe for `updates` updates from `pool`, a uniform sample of `population` rows."""
-        indices, first = self._draw_by_kind(pool, candidate_count(self._size, updates))
-        rows = pool if len(indices) == len(pool) <= self._size else pool[indices]
+        indices, first = self._draw_by_kind(pool, candidate_count(self.size, updates))
+        rows = pool if len(indices) == len(pool) <= self.size else pool[indices]
         second = np.ones(len(rows))
-        if len(rows) > self._size:
+        if len(rows) > self.size:
             kept, second = self._draw_by_score(rows, first, score)
             rows, indices, first = rows[kept], indices[kept], first[kept]
         weights = 1 / (len(pool) * first * second)
@@ -116,11 +117,11 @@ class ProbeSampler:
             actions = rows.actions.reshape(-1).astype(np.int16)
             order = order[np.argsort(actions[order], kind="stable")]
         bands = np.empty(len(rows), dtype=np.int16)
-        bands[order] = np.cumsum(scores[order]) * (self._size / _ROWS_PER_BAND / scores.sum())
+        bands[order] = np.cumsum(scores[order]) * (self.size / _ROWS_PER_BAND / scores.sum())
         # Up one band and down the next, so that neighbours stay alike across the seams.
         order = np.argsort(np.where(bands % 2, moves, -moves))
         order = order[np.argsort(bands[order], kind="stable")]
-        return draw_systematic(scores, self._size, order, self._rng)
+        return draw_systematic(scores, self.size, order, self._rng)
 
     def _deviations(self, weights: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Random sums whose variance is the estimate's, given each row's chance in each round."""
@@ -128,10 +129,15 @@ class ProbeSampler:
         # Becoming a candidate: rows vary around the mean.
         deviations: np.ndarray = signs[0] * (weights * np.sqrt(second * (1 - first)))[:, None]
         deviations -= np.outer(weights, deviations.sum(axis=0) / weights.sum())
-        # The systematic draw: rows vary only as much as neighbours differ (Fay and Train, 1995).
+        # The systematic draw: a row varies only as far as it strays from its two neighbours' mean.
         drawn = np.flatnonzero(second < 1)
-        differences = (signs[1, drawn] - np.roll(signs[1, drawn], 1, axis=0)) / np.sqrt(2)
-        deviations[drawn] += differences * (weights * np.sqrt(1 - second))[drawn, None]
+        if len(drawn) > 2:
+            padded = np.zeros((len(drawn) + 2, REPLICATES))
+            padded[2:-2] = signs[1, drawn[2:]] / np.sqrt(6 * (len(drawn) - 2) / len(drawn))
+            contrasts = np.diff(padded, 2, axis=0)
+        else:
+            contrasts = signs[1, drawn]
+        deviations[drawn] += contrasts * (weights * np.sqrt(1 - second))[drawn, None]
         return deviations
 
 

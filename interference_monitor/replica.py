@@ -3,11 +3,14 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+# A tensor is looked up by its place each time, because modules may rebind their buffers.
+Slot: TypeAlias = tuple[dict[str, Any], str]
 
 _ALIGNMENT = 64
 
@@ -20,7 +23,7 @@ class Replica:
 
     def __init__(self, original: nn.Module) -> None:
         self.module = _private_copy(original)
-        self._live_slots = list(_slots(original).values())
+        self.live_slots = list(_slots(original).values())
         slots = _slots(self.module)
         self.names = list(slots)
         self.tensors = [store[key] for store, key in slots.values()]
@@ -44,10 +47,6 @@ class Replica:
         ]
         self.load_live()
 
-    def live(self) -> list[torch.Tensor]:
-        """The original's tensors. Looked up each time, because modules may rebind their buffers."""
-        return [store[key] for store, key in self._live_slots]
-
     def views(self, states: torch.Tensor) -> list[torch.Tensor]:
         """One view per tensor into rows of bytes, keeping any leading axes."""
         return [
@@ -58,7 +57,7 @@ class Replica:
     def load_live(self) -> None:
         """Take over the original's present weights."""
         with torch.no_grad():
-            torch._foreach_copy_(self.tensors, self.live())
+            torch._foreach_copy_(self.tensors, [store[key] for store, key in self.live_slots])
 
     def follow_attributes(self) -> None:
         """Take over the original's plain numbers, such as an annealed temperature."""
@@ -66,9 +65,9 @@ class Replica:
             copied[name] = live[name]
 
 
-def _slots(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+def _slots(module: nn.Module) -> dict[str, Slot]:
     """Where each distinct parameter and buffer is kept, under its first name."""
-    slots: dict[int, tuple[str, tuple[dict[str, Any], str]]] = {}
+    slots: dict[int, tuple[str, Slot]] = {}
     for prefix, part in module.named_modules():
         for store in (part._parameters, part._buffers):
             for key, tensor in store.items():

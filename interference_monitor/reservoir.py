@@ -33,7 +33,6 @@ class Reservoir:
         self._offers: deque[_Offer] = deque()
         self._storage: Transitions | None = None
         self._arrivals = np.empty(0, dtype=np.int64)
-        self.offered = 0
         self.settled = 0
 
     def __len__(self) -> int:
@@ -58,7 +57,6 @@ class Reservoir:
             last.stop = stop
         elif stop > start:
             self._offers.append(_Offer(fetch, start, stop))
-        self.offered += stop - start
 
     def settle(self, until: int) -> None:
         """Keep or drop each offered row, up to the first `until` transitions in all."""

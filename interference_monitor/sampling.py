@@ -27,6 +27,7 @@ class UpdateSample:
         self._represents = one_in.astype(np.float64)
         self._total = int(self._represents.sum())
         self._unmeasured = 1 - len(numbers) / self._total
+        self.is_whole = not self._unmeasured
         self._masses = self._represents[None]
         if self._unmeasured:
             groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) > 1) % _MAX_GROUPS

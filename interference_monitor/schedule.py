@@ -1,16 +1,21 @@
 """Which updates are measured. The share comes from sizes, never the clock, so runs repeat."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from interference_monitor.td import Workload
 
 RUN_LENGTH = 4
+MAX_ONE_IN = 65_535
 
 # Seeing every update is worth a little more than seeing a sample of them.
-_BUDGET_FOR_ALL = 0.06
+_BUDGET_FOR_ALL = 0.05
 _BUDGET_FOR_SHARE = 0.04
 
 # Rough times in microseconds on one CPU core. Only their ratios matter.
@@ -22,18 +27,31 @@ _ENV_STEP = 170
 _BOOKKEEPING = 35
 _MODULE_CALL = 130
 _SCORING_PASSES = 0.5
+_FLOPS_PER_TANH = 200
+# Reuse is assumed for this many updates, so that one early target sync does not set the share.
 _CALM_UPDATES = 16
+
+
+def count_flops(function: Callable[[], Any]) -> int:
+    """Those of matrix products, convolutions and tanh, which rivals them in a narrow network."""
+
+    def tanh(shape: torch.Size, **_: Any) -> int:
+        return _FLOPS_PER_TANH * shape.numel()
+
+    extra = {torch.ops.aten.tanh: tanh, torch.ops.aten.tanh_: tanh}
+    with FlopCounterMode(display=False, custom_mapping=extra) as counter:
+        function()
+    return int(counter.get_total_flops())
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """FLOPs for one row, and the rows and bytes that a measurement handles."""
+    """FLOPs for one row, and the calls and bytes that a measurement handles."""
 
     value_flops: float
     staged_flops: float
     target_flops: float
     module_calls: int
-    rows: int
     network_bytes: int
     target_bytes: int
 
@@ -56,15 +74,20 @@ class CostModel:
         self._pairs += len(misses)
         self._misses += misses.sum(axis=0)
 
-    def one_in(self) -> int:
-        """Measure one update in this many."""
+    def plan(self, rows: Sequence[int]) -> tuple[int, int]:
+        """The rows to use, of some choices from most to fewest, and one update in how many."""
         rates = self._misses / self._pairs
-        if self._measuring(*rates) <= _BUDGET_FOR_ALL * self._training:
-            return 1
-        in_runs = self._measuring(*(rates + (1 - rates) * np.array([1, 1, 0]) / RUN_LENGTH))
-        return min(math.ceil(in_runs / (_BUDGET_FOR_SHARE * self._training)), 65_535)
+        for count in rows:
+            if self._measuring(count, *rates) <= _BUDGET_FOR_ALL * self._training:
+                return count, 1
+        # The first update of a run can reuse neither the last one's values nor its targets.
+        rates[:2] += (1 - rates[:2]) / RUN_LENGTH
+        one_in = self._measuring(rows[0], *rates) / (_BUDGET_FOR_SHARE * self._training)
+        return rows[0], min(math.ceil(one_in), MAX_ONE_IN)
 
-    def _measuring(self, new_start: float, new_target: float, new_inputs: float) -> float:
+    def _measuring(
+        self, rows: int, new_start: float, new_target: float, new_inputs: float
+    ) -> float:
         sizes = self._sizes
         flops = (
             sizes.staged_flops
@@ -75,7 +98,7 @@ class CostModel:
         return (
             _BOOKKEEPING
             + (2 * sizes.network_bytes + sizes.target_bytes) * _COPIED_BYTE
-            + flops * sizes.rows * _FLOP
+            + flops * rows * _FLOP
             + calls * _MODULE_CALL
         )
 

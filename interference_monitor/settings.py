@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from interference_monitor.blocks import BlockSpec, check_spec
+from interference_monitor.schedule import MAX_ONE_IN
 from interference_monitor.transitions import Transitions
 
 PAPER_ROWS = 1_000
@@ -34,7 +35,7 @@ class Settings:
                 setattr(self, option, whole_number(option, getattr(self, option), 2, MAX_ROWS))
         if self.measure_every != "auto":
             self.measure_every = whole_number(
-                "measure_every", self.measure_every, 1, 65_535, also='"auto" or '
+                "measure_every", self.measure_every, 1, MAX_ONE_IN, also='"auto" or '
             )
         if self.window is not None:
             self.window = whole_number("window", self.window, 1)

@@ -1,17 +1,18 @@
 """Weights saved around updates, so that many updates can be evaluated together later."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from interference_monitor.replica import Replica
+from interference_monitor.replica import Replica, Slot
 from interference_monitor.td import Normaliser
 
 _MAX_UPDATES = 256
 _MAX_BYTES = 84_000_000
 _MAX_ROW_VALUES = 1_000_000
+_SMALL_TENSOR_BYTES = 1_000_000
 
 
 class Update(NamedTuple):
@@ -38,9 +39,6 @@ class States:
         rows = torch.zeros(count, replica.nbytes, dtype=torch.uint8, device=replica.device)
         return States(rows, replica.views(rows))
 
-    def by_row(self) -> list[list[torch.Tensor]]:
-        return [list(row) for row in zip(*(t.unbind() for t in self.tensors), strict=True)]
-
 
 def capacity_for(network: Replica, target: Replica, probe_rows: int) -> int:
     """How many updates to hold at once."""
@@ -52,22 +50,14 @@ class Snapshots:
     """All that happens during an update: copies on the network's device, with no host sync."""
 
     def __init__(self, network: Replica, target: Replica, capacity: int) -> None:
-        self._network, self._target = network, target
         self.capacity = capacity
         self.before = States.allocate(network, capacity)
         self.after = States.allocate(network, capacity)
         self.target = States.allocate(target, capacity)
-        self._at_start = [
-            weights + frozen
-            for weights, frozen in zip(self.before.by_row(), self.target.by_row(), strict=True)
-        ]
-        self._at_end = self.after.by_row()
-
-    def save_start(self, row: int) -> None:
-        _copy(self._at_start[row], self._network.live() + self._target.live())
-
-    def save_end(self, row: int) -> None:
-        _copy(self._at_end[row], self._network.live())
+        self.save_start = _Saver(
+            network.live_slots + target.live_slots, self.before.tensors + self.target.tensors
+        ).save
+        self.save_end = _Saver(network.live_slots, self.after.tensors).save
 
     def move_start_to_front(self, row: int) -> None:
         for states in (self.before, self.target):
@@ -84,14 +74,38 @@ class Snapshots:
         )
 
 
-def _copy(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    # `torch.no_grad()` takes as long as the copy does on a small network.
-    was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
-    try:
-        torch._foreach_copy_(destinations, sources)
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
+class _Saver:
+    """Copies live tensors into one row of their stacks."""
+
+    def __init__(self, slots: list[Slot], stacks: list[torch.Tensor]) -> None:
+        self._slots = slots
+        self._addresses: list[int] = []
+        self._sources: list[memoryview] = []
+        self._as_memory = all(
+            tensor.is_cpu and tensor.is_contiguous() and 0 < tensor.nbytes < _SMALL_TENSOR_BYTES
+            for tensor in (store[key] for store, key in slots)
+        )
+        columns = [_memory_rows(stack) if self._as_memory else stack.unbind() for stack in stacks]
+        self._rows: list[Any] = list(zip(*columns, strict=True))
+
+    def save(self, row: int) -> None:
+        if not self._as_memory:
+            with torch.no_grad():
+                torch._foreach_copy_(self._rows[row], [store[key] for store, key in self._slots])
+            return
+        # Small tensors take longer to pass through torch's dispatcher than to copy.
+        addresses = [store[key].data_ptr() for store, key in self._slots]
+        if addresses != self._addresses:  # `param.data = ...` moves a tensor
+            live = [store[key] for store, key in self._slots]
+            self._sources = [_memory_rows(t.detach().contiguous()[None])[0] for t in live]
+            self._addresses = addresses if all(t.is_contiguous() for t in live) else []
+        for destination, source in zip(self._rows[row], self._sources):  # noqa: B905
+            destination[:] = source
+
+
+def _memory_rows(stack: torch.Tensor) -> list[memoryview]:
+    as_bytes = stack.unsqueeze(-1).view(torch.uint8)
+    return [row.reshape(-1).data for row in as_bytes.numpy()]
 
 
 def _same_as_previous(rows: torch.Tensor, previous: torch.Tensor) -> np.ndarray:

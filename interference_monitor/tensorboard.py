@@ -37,7 +37,7 @@ def _write_histogram(
     values, percent = values[order], weights[order] * (100 / weights.sum())
     cumulative = np.cumsum(percent)
     marks = np.searchsorted(cumulative, np.linspace(0, cumulative[-1], _BUCKETS + 1))
-    limits = np.unique(values[marks])
+    limits = np.array(sorted(set(values[marks].tolist())))
     below = cumulative[np.searchsorted(values, limits, side="right") - 1]
     writer.add_histogram_raw(
         tag,

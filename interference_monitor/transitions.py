@@ -129,7 +129,7 @@ class Transitions:
 
 def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
     """Apply `function` to an array, or to each array of a dict."""
-    if isinstance(observations, Mapping):
+    if isinstance(observations, dict):
         return {key: function(part) for key, part in observations.items()}
     return function(observations)
 

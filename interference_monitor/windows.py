@@ -1,8 +1,10 @@
 """The points of the curves: statistics of the updates in one window of timesteps."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from interference_monitor.sampling import Estimate, UpdateSample
 STDERR = "stderr/"
 DEFAULT_WINDOW = 1_000
 
+_LEVELS = ("squared_td_error", "q")
+_POOLED_WINDOWS = 10
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
 
@@ -35,20 +39,42 @@ def window_for(total_timesteps: float) -> int:
     return max(narrowest, min(DEFAULT_WINDOW, widest))
 
 
-def summarise_window(step: int, parts: Sequence[Measurements], blocks: Sequence[str]) -> Window:
-    """A curve is NaN if any update in the window was not finite."""
-    updates = [update for part in parts for update in part.updates]
-    sample = UpdateSample(*np.array([(update.number, update.one_in) for update in updates]).T)
-    by_block = np.concatenate([part.blocks for part in parts], axis=1)
-    nonfinite = int(np.isnan(by_block[0, :, 0]).sum())
-    columns: dict[str, float] = {"timestep": step, "updates": len(updates), "nonfinite": nonfinite}
-    for name, series, estimate in _curves(sample, parts, dict(zip(blocks, by_block, strict=True))):
-        value, *deviations = estimate.weights @ series
-        stderr = math.sqrt(np.mean(np.square(deviations)) + estimate.variance)
-        columns[name] = math.nan if nonfinite else float(value)
-        columns[STDERR + name] = math.nan if nonfinite else stderr
-    spreads = [part.worst for part in parts if part.worst is not None]
-    return Window(columns, max(spreads, key=lambda spread: spread.accuracy_change, default=None))
+class WindowSummariser:
+    """Turns each window's measurements into its points. Windows must come in order."""
+
+    def __init__(self) -> None:
+        self._recent: defaultdict[str, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=_POOLED_WINDOWS)
+        )
+
+    def __call__(self, step: int, parts: Sequence[Measurements], blocks: Sequence[str]) -> Window:
+        """Every curve is NaN if any update in the window was not finite."""
+        updates = [update for part in parts for update in part.updates]
+        sample = UpdateSample(*np.array([(update.number, update.one_in) for update in updates]).T)
+        by_block = dict(zip(blocks, np.concatenate([p.blocks for p in parts], axis=1), strict=True))
+        nonfinite = int(np.isnan(by_block[blocks[0]][:, 0]).sum())
+        columns: dict[str, float] = {"timestep": step, "updates": len(updates)}
+        columns["nonfinite"] = nonfinite
+        for name, series, estimate in _curves(sample, parts, by_block):
+            totals = estimate.weights @ series
+            value, variance = float(totals[0]), estimate.variance
+            if name not in _LEVELS and name != "max" and not sample.is_whole:
+                variance = self._steadied(name, value, variance)
+            stderr = math.sqrt(totals[1:] @ totals[1:] / len(totals[1:]) + variance)
+            columns[name] = math.nan if nonfinite else value
+            columns[STDERR + name] = math.nan if nonfinite else stderr
+        spreads = [part.worst for part in parts if part.worst is not None]
+        return Window(columns, max(spreads, key=lambda worst: worst.accuracy_change, default=None))
+
+    def _steadied(self, name: str, value: float, variance: float) -> float:
+        """A sample that missed the spikes looks calm, so recent windows set a floor."""
+        recent = self._recent[name]
+        if value > 0 and math.isfinite(variance):
+            recent.append((variance / value / value, variance))
+        if not recent:
+            return variance
+        relative, absolute = zip(*recent, strict=True)
+        return float(np.fmax(variance, fmean(relative) * value**2 if value > 0 else min(absolute)))
 
 
 def _curves(

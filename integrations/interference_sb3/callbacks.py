@@ -39,7 +39,7 @@ class InterferenceCallback(BaseCallback):
     """Measures how much each gradient step raises the squared TD error on past transitions.
 
     :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
-    :param probe_size: weighted rows from the reservoir to measure on; by default 256.
+    :param probe_size: weighted rows from the reservoir to measure on; by default 128 to 256.
     :param measure_every: measure one update in this many, in short runs at random places.
         "auto" chooses from the sizes of the run, to add about 5% to it.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
@@ -69,6 +69,8 @@ class InterferenceCallback(BaseCallback):
         self._monitor: InterferenceMonitor | None = None
         self._stretch: Stretch | None = None
         self._feed: Feed | None = None
+        self._steps_to_skip = 0
+        self._saw_rollout_start = False
 
     @classmethod
     def paper(cls, **overrides: Any) -> "InterferenceCallback":
@@ -112,10 +114,15 @@ class InterferenceCallback(BaseCallback):
             raise ValueError(_NESTED)
         self._start(self.model, "timestep")
 
+    def _on_rollout_start(self) -> None:
+        self._saw_rollout_start = True  # An EventCallback does not pass this call on.
+
     def _on_step(self) -> bool:
-        if self._feed is None:
-            raise ValueError(_NESTED)
-        self._feed.on_step(self.locals)
+        self._steps_to_skip -= 1
+        if self._steps_to_skip <= 0:
+            if self._feed is None or not self._saw_rollout_start:
+                raise ValueError(_NESTED)
+            self._steps_to_skip = self._feed.on_step(self.locals)
         return True
 
     def _on_rollout_end(self) -> None:
@@ -151,7 +158,7 @@ class InterferenceCallback(BaseCallback):
         feed.start()
         for note in self._notes(model, is_first=previous is None):
             monitor.note(note)
-        self._monitor, self._feed = monitor, feed
+        self._monitor, self._feed, self._steps_to_skip = monitor, feed, 0
         self._stretch = Stretch(learner, monitor, feed, previous and previous.iteration)
         _started.add(self)
 
@@ -162,7 +169,7 @@ class InterferenceCallback(BaseCallback):
                 continue
             if not stretch.is_current:
                 other.close()
-            elif other._settings.name == self._settings.name and stretch.model is model:
+            elif other._settings.name == self._settings.name:
                 raise ValueError(
                     f"Two InterferenceCallbacks are called {self._settings.name!r}, so their "
                     "curves would mix. Give one of them another `name`."

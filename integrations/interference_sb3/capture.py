@@ -1,5 +1,6 @@
 """Every read of SB3's private attributes, and of the way its buffers and loggers are laid out."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,17 @@ from interference_monitor import Transitions, map_observations
 _PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
-def target_syncs(model: Any) -> int:
-    """How often DQN or QRDQN has synced its target, by a counter that survives reset and load."""
-    if type(model)._on_step.__module__.partition(".")[0] not in (
-        "stable_baselines3",
-        "sb3_contrib",
-    ):
-        return 0  # A subclass keeps its own time. The monitor then sees the target move.
-    return int(model._n_calls // max(model.target_update_interval // model.n_envs, 1))
+def sync_period(model: Any) -> float:
+    """After how many calls DQN or QRDQN syncs its target; never, if a subclass decides that."""
+    package = type(model)._on_step.__module__.partition(".")[0]
+    if package not in ("stable_baselines3", "sb3_contrib"):
+        return math.inf
+    return float(max(model.target_update_interval // model.n_envs, 1))
+
+
+def target_syncs(model: Any, period: float) -> float:
+    """How many syncs there have been, by a counter that survives reset and load."""
+    return float(model._n_calls // period)
 
 
 def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:
@@ -71,12 +75,11 @@ class BufferReader:
         # Saving memory, a full buffer's oldest observation is already overwritten.
         self._reported = (buffer.pos + buffer.optimize_memory_usage) * buffer.full
 
-    def was_emptied(self) -> bool:
-        return not self.buffer.full and self.buffer.pos < self._written
-
     def new_rows(self) -> tuple[int, int]:
         """The numbers of the rows that became complete since the last call."""
         buffer = self.buffer
+        if buffer.pos < self._written and not buffer.full:  # The user emptied it.
+            self._written = self._reported = 0
         self._written += (buffer.pos - self._written) % buffer.buffer_size
         start = self._reported
         self._reported = max(start, self._written - (self._steps - 1))
@@ -122,7 +125,7 @@ class StepReader:
         observations = self._observations if self._unnormalise else self._model._last_obs
         following = self._observations = self._raw(loop["new_obs"])
         terminated = loop["dones"]
-        if terminated.any():
+        if np.count_nonzero(terminated):
             terminated, following = terminated.copy(), map_observations(np.copy, following)
             for env in np.flatnonzero(terminated).tolist():
                 info = loop["infos"][env]

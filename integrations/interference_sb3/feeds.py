@@ -5,6 +5,9 @@ from typing import Any
 from interference_monitor import InterferenceMonitor
 from interference_sb3.capture import BufferReader, StepReader
 
+# How late a finished window may be written when no update follows it.
+_IDLE_STEPS = 64
+
 
 class Feed:
     """Brings none, for a monitor that has an `eval_set`. It only keeps the time."""
@@ -15,9 +18,10 @@ class Feed:
     def start(self) -> None:
         """Called when a stretch of training starts."""
 
-    def on_step(self, loop: dict[str, Any]) -> None:
-        """Called after each environment step, before SB3 stores it."""
+    def on_step(self, loop: dict[str, Any]) -> int:
+        """Called before SB3 stores a step. Returns after how many steps to call it again."""
         self._monitor.advance(self._model.num_timesteps)
+        return _IDLE_STEPS
 
     def catch_up(self) -> None:
         """Called before each update and when training ends."""
@@ -27,8 +31,9 @@ class RolloutFeed(Feed):
     def start(self) -> None:
         self._reader = StepReader(self._model)
 
-    def on_step(self, loop: dict[str, Any]) -> None:
+    def on_step(self, loop: dict[str, Any]) -> int:
         self._monitor.observe(*self._reader.read(loop))
+        return 1
 
 
 class ReplayFeed(Feed):
@@ -41,12 +46,14 @@ class ReplayFeed(Feed):
 
     def start(self) -> None:
         self._read_now()
+        self._steps_to_read = 0
 
-    def on_step(self, loop: dict[str, Any]) -> None:
-        self._monitor.advance(self._model.num_timesteps)
-        self._steps_to_read -= 1
+    def on_step(self, loop: dict[str, Any]) -> int:
         if self._steps_to_read <= 0:
             self._read_now()
+        steps = min(super().on_step(loop), self._steps_to_read)
+        self._steps_to_read -= steps
+        return steps
 
     def catch_up(self) -> None:
         buffer = self._model.replay_buffer
@@ -55,8 +62,6 @@ class ReplayFeed(Feed):
             if buffer.size():  # A loaded buffer is the past, and may repeat what was seen.
                 self._monitor.forget_past()
             self._read_now()
-        elif self._reader.was_emptied():
-            self._reader = BufferReader(buffer)
         self._monitor.offer(self._reader.fetch, *self._reader.new_rows())
 
     def _read_now(self) -> None:

@@ -35,15 +35,13 @@ class NormalisationTracker:
     """Gives the same `FrozenNormalisation` for as long as the statistics stay the same."""
 
     def __init__(self, model: Any) -> None:
-        self._wrapper: VecNormalize | None = model.get_vec_normalize_env()
+        self._wrapper: VecNormalize = model.get_vec_normalize_env()
         self._observations = capture.has_raw_observations(model)
         self._key: list[Any] = []
         self._frozen: FrozenNormalisation | None = None
 
     def current(self) -> FrozenNormalisation | None:
         wrapper = self._wrapper
-        if wrapper is None:
-            return None
         observations = self._observations and wrapper.norm_obs
         statistics = [wrapper.ret_rms] if wrapper.norm_reward else []
         if observations:

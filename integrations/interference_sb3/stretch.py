@@ -46,6 +46,7 @@ class Stretch:
             hooks.remove()
         if self.is_current:
             self._feed.catch_up()
+            self._monitor.advance(self.model.num_timesteps)
         self._finish()
 
     def _before_step(self) -> None:
@@ -64,10 +65,10 @@ class Stretch:
         if iteration != self.iteration:
             self.iteration = iteration
             self._monitor.end_iteration()
-        self._monitor.begin_update()
+        self._monitor.begin_update(self.model.num_timesteps)
 
     def _finish(self) -> None:
         if self.is_open:
             self.is_open = False
-            self._monitor.close()
             self._monitor.read_offers()
+            self._monitor.close()

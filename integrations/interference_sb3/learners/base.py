@@ -17,12 +17,14 @@ class ModelLearner(Learner):
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._normalisation = NormalisationTracker(model)
+        buffer = getattr(model, "replay_buffer", None)
+        self._discounter: Any = buffer if hasattr(buffer, "n_steps") else model
+        normalised = model.get_vec_normalize_env() is not None
+        self._normalisation = NormalisationTracker(model) if normalised else None
 
     @property
     def gamma(self) -> float:  # type: ignore[override]
-        buffer: Any = getattr(self.model, "replay_buffer", None)
-        return float(buffer.gamma if hasattr(buffer, "n_steps") else self.model.gamma)
+        return float(self._discounter.gamma)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -31,7 +33,7 @@ class ModelLearner(Learner):
         return optimizer
 
     def normaliser(self) -> Normaliser | None:
-        return self._normalisation.current()
+        return None if self._normalisation is None else self._normalisation.current()
 
     def iteration(self) -> Hashable:
         """A value that changes when the target does. By default it does for every update."""

@@ -1,0 +1,113 @@
+"""Times several runs against each other on a noisy machine.
+
+Each run has a process of its own. They take turns of a few milliseconds, so a slow spell of the
+machine hits all of them alike.
+"""
+
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["benchmarks.workloads", "interference_sb3", "torch._dynamo"])
+_SETTLE_SECONDS = 0.004  # until the last process's idle worker threads stop spinning
+
+
+@dataclass(frozen=True)
+class Entrant:
+    model: Callable[..., Any]
+    callback: Callable[[], BaseCallback] | None = None
+    seconds: float = float("inf")
+    """A slow entrant leaves after this long, and is compared over the turns that it ran."""
+    warm_up_steps: int = 0
+    """Steps that only fill the buffer before timing starts."""
+
+
+@dataclass
+class Result:
+    turns: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    measured_share: float | None = None
+
+    def over(self, baseline: "Result") -> float:
+        return sum(self.turns) / sum(baseline.turns[: len(self.turns)])
+
+
+class _TakeTurns(BaseCallback):
+    def __init__(self, pipe: Any, steps: int, seconds: float) -> None:
+        super().__init__()
+        self._pipe, self._steps, self._seconds_left = pipe, steps, seconds
+        self._turn_ends = steps
+
+    def wait(self) -> None:
+        self._pipe.recv()
+        self._began = time.perf_counter()
+
+    def report(self) -> None:
+        seconds = time.perf_counter() - self._began
+        self._seconds_left -= seconds
+        self._pipe.send(seconds)
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps >= self._turn_ends:
+            self._turn_ends += self._steps
+            if self._seconds_left <= 0:
+                return False
+            self.report()
+            self.wait()
+        return True
+
+
+def race(
+    entrants: Mapping[str, Entrant], steps: int, turns: int, threads: int
+) -> dict[str, Result]:
+    """Train every entrant for `steps`, logging to TensorBoard, in `turns` turns."""
+    results = {name: Result() for name in entrants}
+    running = {}
+    for name, entrant in entrants.items():
+        pipe, theirs = _CONTEXT.Pipe()
+        process = _CONTEXT.Process(target=_train, args=(theirs, entrant, steps, turns, threads))
+        process.start()
+        theirs.close()
+        pipe.recv()
+        running[name] = pipe, process
+    while running:
+        for name, (pipe, process) in list(running.items()):
+            time.sleep(_SETTLE_SECONDS if threads > 1 else 0)
+            pipe.send(None)
+            message = pipe.recv()
+            if isinstance(message, float):
+                results[name].turns.append(message)
+            else:
+                results[name].peak_bytes, results[name].measured_share = message
+                process.join()
+                del running[name]
+    return results
+
+
+def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) -> None:
+    torch.set_num_threads(threads)
+    with tempfile.TemporaryDirectory() as folder:
+        model = entrant.model(tensorboard_log=folder)
+        if entrant.warm_up_steps:
+            model.learning_starts = entrant.warm_up_steps
+            model.learn(entrant.warm_up_steps)
+            model.learning_starts = 0
+        clock = _TakeTurns(pipe, max(steps // turns, 1), entrant.seconds)
+        callbacks = [entrant.callback()] if entrant.callback else []
+        pipe.send(None)
+        clock.wait()
+        model.learn(steps, callback=[*callbacks, clock])
+        clock.report()
+        clock.wait()
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        shares = [c.summary().measured_share for c in callbacks if hasattr(c, "summary")]
+        model.logger.close()
+    pipe.send((peak_bytes, shares[0] if shares else None))

@@ -1,0 +1,85 @@
+"""The training runs that the benchmarks measure."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium
+from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: Any
+    env: str
+    steps: int
+    """For timing. Precision runs are longer."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    n_envs: int = 1
+
+    def model(self, seed: int = 0, **overrides: Any) -> Any:
+        if self.env.startswith("Pong"):
+            import ale_py  # noqa: PLC0415
+
+            gymnasium.register_envs(ale_py)
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+            policy, env = "CnnPolicy", VecFrameStack(make_atari_env(self.env, seed=seed), 4)
+        else:
+            policy, env = "MlpPolicy", make_vec_env(self.env, self.n_envs, seed=seed)
+        return self.algorithm(policy, env, seed=seed, device="cpu", **self.settings | overrides)
+
+    def on(self, env: str) -> "Workload":
+        return replace(self, env=env)
+
+
+PAPER = {
+    "policy_kwargs": {"net_arch": [128, 128]},
+    "batch_size": 64,
+    "train_freq": 1,
+    "target_update_interval": 200,
+    "learning_rate": 3e-4,
+    "buffer_size": 10_000,
+}
+ZOO = {
+    "policy_kwargs": {"net_arch": [256, 256]},
+    "batch_size": 64,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "target_update_interval": 10,
+    "learning_rate": 2.3e-3,
+    "buffer_size": 100_000,
+    "learning_starts": 1_000,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+}
+DEEP = {
+    "policy_kwargs": {"net_arch": [96, 96, 96]},
+    "batch_size": 128,
+    "train_freq": 2,
+    "gradient_steps": 4,
+    "target_update_interval": 600,
+    "learning_rate": 5e-4,
+}
+SOFT = {
+    "policy_kwargs": {"net_arch": [400, 48]},
+    "train_freq": 8,
+    "gradient_steps": 2,
+    "target_update_interval": 1,
+    "tau": 0.01,
+    "n_steps": 3,
+    "learning_rate": 1e-3,
+}
+
+WORKLOADS = {
+    "default": Workload(DQN, "CartPole-v1", 20_000),
+    "paper": Workload(DQN, "CartPole-v1", 5_000, PAPER),
+    "zoo": Workload(DQN, "CartPole-v1", 8_000, ZOO),
+    "atari": Workload(DQN, "PongNoFrameskip-v4", 2_000, {"buffer_size": 10_000}),
+    # Nothing was tuned to these two.
+    "deep": Workload(DQN, "Acrobot-v1", 6_000, DEEP, n_envs=4),
+    "soft": Workload(DQN, "MountainCar-v0", 12_000, SOFT),
+    "sac": Workload(SAC, "Pendulum-v1", 1_000),
+    "td3": Workload(TD3, "Pendulum-v1", 1_000),
+    "ppo": Workload(PPO, "CartPole-v1", 12_288),
+}

@@ -1,0 +1,225 @@
+"""The monitor in a plain PyTorch loop, on networks of many shapes."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from interference_monitor import InterferenceMonitor, QLearner, read_record, snapshots
+from reference import Reference, in_float64, tensors
+from runs import curve, hook_count, random_transitions
+
+ROWS = random_transitions(count=60)
+
+
+class Network(nn.Module):
+    """The layers are declared in another order than they run."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.out, self.value = nn.Linear(8, 2), nn.Linear(8, 1)
+        self.second, self.first = nn.Linear(8, 8, bias=False), nn.Linear(4, 8)
+        self.register_buffer("scale", torch.full((4,), 2.0))
+        self.register_buffer("order", torch.tensor([3, 1, 2, 0]))
+        self._forward = forward
+
+    def forward(self, x):
+        return self._forward(self, self.first(x[:, self.order] * self.scale))
+
+
+def residual(net, x):
+    hidden = net.second(x.relu())
+    hidden += x
+    return net.out(hidden)
+
+
+def masked(net, x):
+    hidden = net.second(x)
+    hidden[:, :3] = 0
+    return net.out(hidden)
+
+
+def dueling(net, x):
+    hidden = net.second(x.tanh())
+    return net.value(hidden) + net.out(hidden) - net.out(hidden).mean(dim=1, keepdim=True)
+
+
+FORWARDS = {
+    "functional": lambda net, x: net.out(functional.leaky_relu(net.second(x.relu()), 0.3)),
+    "in place": lambda net, x: net.out(functional.elu(net.second(x), inplace=True)),
+    "layer used twice": lambda net, x: net.out(net.second(net.second(x).relu())),
+    "scaled output": lambda net, x: 3 * net.out(net.second(x)),
+    "branching": lambda net, x: net.out(net.second(x if x.isfinite().all() else -x)),
+    "residual": residual,
+    "masked": masked,
+    "dueling": dueling,
+}
+
+
+def mlp(width=8):
+    torch.manual_seed(0)
+    layers = nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2)
+    return nn.Sequential(*layers)
+
+
+def step(network, optimizer):
+    rows = np.random.default_rng(len(optimizer.state)).integers(60, size=16)
+    optimizer.zero_grad()
+    observations = tensors(ROWS.observations[rows]).to(next(network.parameters()).dtype)
+    (network(observations) - torch.randn(16, 2)).square().mean().backward()
+    optimizer.step()
+
+
+def reference_for(network, target, optimizer, blocks, double=False):
+    def targets():
+        following = tensors(ROWS.next_observations)
+        values = in_float64(target)(following)
+        choice = (in_float64(network)(following) if double else values).argmax(1)
+        return tensors(ROWS.rewards) + 0.9 * values[range(60), choice] * ~tensors(ROWS.terminated)
+
+    def values(copied):
+        return copied(tensors(ROWS.observations)).gather(1, tensors(ROWS.actions)[:, None])
+
+    return Reference(optimizer, network, values, targets, blocks)
+
+
+def check(network, expected, blocks="head", double=False, own_target=True):
+    target = copy.deepcopy(network) if own_target else network
+    optimizer = torch.optim.Adam(network.parameters(), 1e-2)
+    reference = reference_for(network, target, optimizer, expected, double)
+    learner = QLearner(network, target if own_target else None, gamma=0.9, double=double)
+    monitor = InterferenceMonitor.paper(learner, eval_set=ROWS, blocks=blocks).attach(optimizer)
+    for _ in range(12):
+        step(network, optimizer)
+    reference.check(monitor.history)
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_network_shapes(forward):
+    torch.manual_seed(0)
+    heads = ["value", "out"] if forward == "dueling" else ["out"]
+    check(Network(FORWARDS[forward]), {"trunk": ["first", "second"], "head": heads})
+    layers = {name: [name] for name in ("first", "second", *heads)}
+    check(Network(FORWARDS[forward]), layers, "layers")
+
+
+@pytest.mark.parametrize("options", [{"double": True}, {"own_target": False}], ids=str)
+def test_other_targets(options):
+    check(mlp(), {"trunk": ["0", "2"], "head": ["4"]}, **options)
+
+
+def test_a_linear_network_has_only_a_head():
+    check(nn.Sequential(nn.Linear(4, 2)), {"head": ["0"]})
+
+
+def test_float64_weights():
+    check(mlp().double(), {"trunk": ["0", "2"], "head": ["4"]})
+
+
+def test_reparametrised_layers():
+    network = mlp()
+    nn.utils.parametrizations.weight_norm(network[4])
+    nn.utils.spectral_norm(network[2])
+    network.eval()
+    network[2].weight = network[2].weight.detach()
+    check(network, {name: [name] for name in "024"}, "layers")
+
+
+def test_large_weights_take_torchs_copy(monkeypatch):
+    monkeypatch.setattr(snapshots, "_SMALL_TENSOR_BYTES", 0)
+    check(mlp(), {"trunk": ["0", "2"], "head": ["4"]})
+
+
+def test_an_update_asks_nothing_of_the_host(monkeypatch):
+    """What keeps a GPU from waiting: around a step there are only copies on the device."""
+
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(snapshots, "_SMALL_TENSOR_BYTES", 0)
+    monitor, seen = InterferenceMonitor.paper(QLearner(mlp(), mlp()), eval_set=ROWS), []
+    with Operations():
+        for _ in range(100):
+            with monitor.update():
+                pass
+    assert seen == [torch.ops.aten._foreach_copy_.default] * 200
+
+
+def test_one_forward_pass_an_update():
+    network = mlp(64)
+    optimizer = torch.optim.Adam(network.parameters())
+    monitor = InterferenceMonitor.paper(QLearner(network, mlp(64)), eval_set=ROWS).attach(optimizer)
+    for _ in range(100):
+        step(network, optimizer)
+    with FlopCounterMode(display=False) as one_pass:
+        network(tensors(ROWS.observations))
+    with FlopCounterMode(display=False) as measuring:
+        assert len(monitor.history.updates["update"]) == 100
+    assert 100 < measuring.get_total_flops() / one_pass.get_total_flops() < 110
+
+
+def test_a_whole_loop(tmp_path):
+    network, target = mlp(), mlp()
+    optimizer = torch.optim.Adam(network.parameters(), 1e-2)
+    monitor = InterferenceMonitor.paper(QLearner(network, target), log_dir=tmp_path, window=20)
+    reused = np.zeros(4, dtype=np.float32)
+    for row in range(60):
+        reused[:] = ROWS.observations[row]
+        following = torch.tensor(ROWS.next_observations[row])
+        monitor.observe(reused, int(ROWS.actions[row]), row / 2 or 0, following, row == 7)
+        with monitor.update():
+            step(network, optimizer)
+            step(network, optimizer)
+            assert len(monitor.history.updates["update"]) == row
+        if row == 24:
+            target.load_state_dict(network.state_dict())
+            monitor.end_iteration()
+            monitor.end_iteration()
+    monitor.close()
+    np.testing.assert_array_equal(monitor.transitions.observations, ROWS.observations)
+    np.testing.assert_array_equal(monitor.transitions.rewards, np.arange(60) / 2)
+    assert list(read_record(tmp_path).iterations["measured"]) == [25, 35]
+    assert list(curve(tmp_path, "interference/tail")) == [20, 40, 60]
+
+
+def test_reading_the_history_inside_an_update_changes_no_number():
+    results = []
+    for reads in (False, True):
+        network = mlp()
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        monitor = InterferenceMonitor.paper(QLearner(network, mlp()), eval_set=ROWS)
+        for count in range(9):
+            with monitor.update():
+                step(network, optimizer)
+                if reads and count % 3 == 2:
+                    monitor.summary()
+        results.append(monitor.history.updates["accuracy_change"])
+    np.testing.assert_allclose(*results, rtol=1e-4)
+
+
+def test_updates_with_no_transitions_are_not_measured():
+    network = mlp()
+    optimizer = torch.optim.Adam(network.parameters())
+    monitor = InterferenceMonitor(QLearner(network)).attach(optimizer)
+    step(network, optimizer)
+    monitor.close()
+    assert hook_count(optimizer) == 0
+    assert "Call `observe`" in str(monitor.summary())
+    with pytest.raises(RuntimeError, match="closed"), monitor.update():
+        pass
+
+
+def test_the_core_loads_no_rl_library_and_no_upper_layer():
+    code = "import sys, interference_monitor; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "interference_monitor.monitor" in loaded
+    assert not any(name in loaded for name in ("gymnasium", "stable_baselines3", ".diagnosis"))

@@ -1,0 +1,170 @@
+"""The reservoir, the probe, the schedule, and statistics of a share of updates."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from interference_monitor import Transitions, measures
+from interference_monitor.probe import ProbeSampler, draw_systematic
+from interference_monitor.reservoir import Reservoir
+from interference_monitor.sampling import UpdateSample
+from interference_monitor.schedule import RUN_LENGTH, Schedule
+from interference_sb3 import InterferenceCallback
+from reference import tail
+from runs import assert_same_tables, small
+
+
+def numbered(rows):
+    return Transitions(rows, rows, rows, rows, rows % 50 == 0)
+
+
+def kept(capacity, pieces, seed=0):
+    reservoir, start = Reservoir(capacity, np.random.default_rng(seed)), 0
+    for size in pieces:
+        reservoir.offer(numbered, start, start := start + size)
+        reservoir.settle(start - size // 2)
+    reservoir.settle(start)
+    np.testing.assert_array_equal(reservoir.rows.rewards, reservoir.arrivals)
+    return list(reservoir.arrivals)
+
+
+@given(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=8))
+def test_the_reservoir_is_algorithm_r_however_rows_arrive(capacity, pieces):
+    rng, expected = np.random.default_rng(0), []
+    for row in range(sum(pieces)):
+        slot = int(rng.random() * (row + 1))
+        if row < capacity:
+            expected.append(row)
+        elif slot < capacity:
+            expected[slot] = row
+    assert kept(capacity, pieces) == expected
+
+
+def test_the_reservoir_is_uniform():
+    counts = np.bincount([row for seed in range(500) for row in kept(10, [7, 33], seed)])
+    assert np.abs(counts - 125).max() < 4 * np.sqrt(500 * 0.25 * 0.75)
+
+
+def test_the_default_reservoir_is_capped_in_bytes():
+    def frames(rows):
+        images = np.zeros((len(rows), 4, 84, 84), np.uint8)
+        return Transitions(images, rows, rows, images, rows < 0)
+
+    reservoir = Reservoir(None, np.random.default_rng(0))
+    reservoir.offer(frames, 0, 1_000_000)
+    reservoir.settle(1_000_000)
+    assert 99e6 < reservoir.rows.nbytes <= 100e6
+
+
+@given(st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=60), st.integers(1, 70))
+def test_a_systematic_draw_takes_distinct_rows(scores, count):
+    order = np.arange(len(scores))
+    rows, chances = draw_systematic(np.array(scores), count, order, np.random.default_rng(0))
+    assert len(set(rows)) == len(rows) == min(count, len(scores))
+    assert ((chances > 0) & (chances <= 1)).all()
+
+
+@pytest.mark.parametrize("scores_are_right", [True, False])
+def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
+    rng = np.random.default_rng(0)
+    population = numbered(np.arange(8_000))
+    errors = rng.normal(size=8_000) + 12 * population.terminated
+    changes = errors * (1 + 0.3 * rng.normal(size=8_000))
+    scores = errors if scores_are_right else rng.normal(size=8_000)
+    sampler, estimates = ProbeSampler(128, rng), []
+    for _ in range(600):
+        pool = population[rng.choice(8_000, 4_000, replace=False)]
+        probe = sampler.draw(pool, 8_000, 60, lambda rows: (scores[rows.rewards],) * 2)
+        sampler.learn(probe.rows, scores[probe.rows.rewards], probe.weights[:, 0].numpy())
+        estimates.append(changes[probe.rows.rewards] @ probe.weights.numpy())
+    values, deviations = np.array(estimates)[:, 0], np.array(estimates)[:, 1:]
+    assert abs(values.mean() - changes.mean()) < 3.5 * values.std() / np.sqrt(600)
+    assert deviations.std() == pytest.approx(values.std(), rel=0.25)
+    if scores_are_right:
+        assert values.std() < changes.std() / np.sqrt(1_000)
+
+
+def schedule_of(one_in, count, seed=0):
+    schedule = Schedule(np.random.default_rng(seed))
+    schedule.next_one_in = one_in
+    return np.array([schedule.measures_next() for _ in range(count)])
+
+
+def test_every_update_has_the_same_chance():
+    periods = schedule_of(5, 4_000 * 5 * RUN_LENGTH).reshape(4_000, -1)
+    assert (periods.sum(axis=1) == RUN_LENGTH).all()
+    np.testing.assert_allclose(periods.mean(axis=0), 0.2, atol=0.025)
+
+
+@given(st.lists(st.floats(0, 1e6), min_size=1, max_size=50))
+def test_with_all_updates_the_tail_is_the_plain_one(values):
+    values = np.array(values)
+    estimate = UpdateSample(np.arange(len(values)), np.ones(len(values))).tail_mean(values)
+    assert estimate.weights @ values == pytest.approx(tail(values))
+    assert measures.tail_mean(values) == pytest.approx(tail(values))
+    assert estimate.variance == 0
+
+
+def test_the_tail_of_a_share_does_not_read_low():
+    rng, corrected, plain, true = np.random.default_rng(0), [], [], []
+    for seed in range(1_500):
+        values = np.maximum(np.repeat(rng.normal(size=32), 4) + rng.normal(size=128), 0)
+        rows = np.flatnonzero(schedule_of(8, 128, seed))
+        weights = UpdateSample(rows, np.full(len(rows), 8)).tail_mean(values[rows]).weights
+        corrected.append(weights @ values[rows])
+        plain.append(tail(values[rows]))
+        true.append(tail(values))
+    assert np.mean(plain) < 0.9 * np.mean(true)
+    assert np.mean(corrected) == pytest.approx(np.mean(true), rel=0.05)
+
+
+def test_a_tiny_change_on_a_large_value_keeps_its_sign():
+    before = torch.full((1_000,), 100.0)
+    after = torch.nextafter(before, torch.tensor(200.0))
+    assert (measures.accuracy_change(before, after, torch.zeros(1)) > 0).all()
+
+
+def test_the_default_estimates_the_exact_value_and_repeats():
+    def run():
+        callbacks = [
+            InterferenceCallback.paper(reservoir_size=5_000, name="exact"),
+            *(InterferenceCallback(seed=seed, name=f"s{seed}") for seed in (0, 1)),
+        ]
+        small(train_freq=8, target_update_interval=400).learn(4_000, callback=callbacks)
+        return [callback.history.updates for callback in callbacks]
+
+    (exact, first, other), (_, again, _) = run(), run()
+    assert_same_tables(first, again)
+    assert (first["accuracy_change"] != other["accuracy_change"]).any()
+    errors = first["accuracy_change"] - exact["accuracy_change"]
+    assert errors.std() < 0.15 * exact["accuracy_change"].std()
+    sampled = first["stderr"] > 0
+    assert 0.8 < np.mean(np.abs(errors[sampled]) < 1.645 * first["stderr"][sampled]) < 0.97
+
+
+def test_auto_measures_all_of_a_small_network_and_a_share_of_a_large_one():
+    shares = []
+    for width in (64, 512):
+        callback = InterferenceCallback()
+        model = small(policy_kwargs={"net_arch": [width] * 2}, train_freq=4, batch_size=32)
+        model.target_update_interval = 10_000
+        model.learn(600, callback=callback)
+        shares.append(callback.summary().measured_share)
+    assert shares[0] == 1
+    assert 0 < shares[1] < 0.2
+
+
+def test_a_noisy_estimate_is_flagged_and_an_exact_one_is_not():
+    noisy = InterferenceCallback(reservoir_size=16, probe_size=4, measure_every=1, name="noisy")
+    exact = InterferenceCallback.paper(reservoir_size=2_000)
+    small(env="Acrobot-v1").learn(2_000, callback=[noisy, exact])
+    assert [finding.kind for finding in noisy.summary().findings] == ["low_confidence"]
+    assert exact.summary().findings == []
+
+
+def test_history_takes_at_most_64_bytes_an_update():
+    callback = InterferenceCallback()
+    small(train_freq=50, gradient_steps=50).learn(600, callback=callback)
+    assert callback.history.nbytes <= 64 * callback.summary().measured
