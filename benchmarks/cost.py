@@ -52,7 +52,7 @@ def _recipes(workload: Workload, threads: int) -> list[str]:
         "paper": entrant(InterferenceCallback.paper, SLOW_SECONDS),
         "obvious": entrant(ObviousCallback, SLOW_SECONDS),
     }
-    steps = 200 if workload.env.startswith("Pong") else 3_000
+    steps = 200 if workload.env.startswith("Pong") else 6_000
     results = race(entrants, steps, 12, threads)
     paper, obvious = (results[name].over(results["bare"]) - 1 for name in ("paper", "obvious"))
     return [f"{paper:+.0%}", f"{obvious:+,.0%}", f"{obvious / paper:.1f}"]

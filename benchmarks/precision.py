@@ -137,7 +137,7 @@ def _case(case: tuple[str, str, int]) -> tuple[float, list[str]]:
 
 
 def _against_truth(truth: Truth, callbacks: list[InterferenceCallback]) -> tuple[float, ...]:
-    """The ratio of root-mean-square errors and of typical ones, and how often the 90% interval held the truth."""
+    """The ratios of root-mean-square and of typical errors, and the 90% intervals' coverage."""
     estimates: dict[int, list[tuple[float, float]]] = {}
     for callback in callbacks:
         table = callback.history.updates

@@ -5,6 +5,7 @@ machine hits all of them alike.
 """
 
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.workloads", "interference_sb3", "torch._dynamo"])
@@ -94,6 +95,8 @@ def race(
 
 def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) -> None:
     torch.set_num_threads(threads)
+    if threads == 1 and hasattr(os, "sched_setaffinity"):  # Cores differ in how noisy they are.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         model = entrant.model(tensorboard_log=folder)
         if entrant.warm_up_steps:
@@ -101,7 +104,8 @@ def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) ->
             model.learn(entrant.warm_up_steps)
             model.learning_starts = 0
         clock = _TakeTurns(pipe, max(steps // turns, 1), entrant.seconds)
-        callbacks = [entrant.callback()] if entrant.callback else []
+        # Given no callback, `learn` makes this empty one.
+        callbacks = [entrant.callback() if entrant.callback else ConvertCallback(None)]
         pipe.send(None)
         clock.wait()
         model.learn(steps, callback=[*callbacks, clock])

@@ -17,11 +17,12 @@ from interference_monitor.randomness import draws_random_numbers, private_torch_
 from interference_monitor.replica import Replica
 from interference_monitor.reservoir import Reservoir
 from interference_monitor.schedule import CostModel, Sizes, count_flops
-from interference_monitor.snapshots import Snapshots, Update, capacity_for
+from interference_monitor.snapshots import Update, snapshots_for
 from interference_monitor.structure import trace
 from interference_monitor.td import Batch, Learner
 from interference_monitor.transitions import Transitions
 
+_TEMPORARY_BYTES = 12_000_000
 _SCORED_SPAN = 4
 _MAX_PASS_ROWS = 4096
 _MAX_PASS_BYTES = 2_000_000
@@ -59,14 +60,15 @@ class Estimator:
     def __init__(
         self, learner: Learner, blocks: BlockSpec, sample: Transitions, probe_rows: int
     ) -> None:
+        # Once glibc has freed a block this large, it keeps smaller ones and spares us page faults.
+        np.empty(_TEMPORARY_BYTES, dtype=np.uint8)
         self._learner = learner
         self._network, self._target = Replica(learner.network), Replica(learner.target)
         self._like = next(t for t in self._network.tensors if t.is_floating_point())
         self._pass_rows = max(
             1, min(_MAX_PASS_ROWS, _MAX_PASS_BYTES * len(sample) // sample.nbytes)
         )
-        capacity = capacity_for(self._network, self._target, probe_rows)
-        self.snapshots = Snapshots(self._network, self._target, capacity)
+        self.snapshots = snapshots_for(self._network, self._target, probe_rows)
         batch = Batch.of(sample[np.zeros(2, dtype=int)], learner.gamma, self._like)
         forward = partial(learner.forward, self._network.module, batch)
         with torch.no_grad(), private_torch_rng(self._network.device, 0):
@@ -78,6 +80,7 @@ class Estimator:
             structure = trace(forward, self._network.tensors)
             split = partition(blocks, self._network, structure)
             self.block_names = split.names
+            self._late_tensors = np.flatnonzero(split.of_tensor).tolist()
             self._evaluator = Evaluator(learner, self._network, structure, split)
             self.cost_model = CostModel(self._sizes(batch), learner.workload)
 
@@ -90,6 +93,8 @@ class Estimator:
         """Evaluate the saved `updates`, on a fixed set or on rows drawn from a reservoir."""
         self._network.follow_attributes()
         self._target.follow_attributes()
+        same_start, same_target = self.snapshots.finish(len(updates), self._late_tensors)
+        self._target_rows = np.maximum.accumulate(np.arange(len(updates)) * ~same_target)
         with torch.no_grad(), private_torch_rng(self._network.device, seed):
             if isinstance(source, Transitions):
                 probe = whole_probe(source)
@@ -97,22 +102,21 @@ class Estimator:
                 reservoir, sampler = source
                 score = partial(self._score, updates)
                 probe = sampler.draw(reservoir.rows, reservoir.settled, len(updates), score)
-            same_start, same_target = self.snapshots.continuity(len(updates))
-            values, targets = self._evaluate(updates, probe.rows, same_start, same_target)
+            values, frozen = self._evaluate(updates, probe.rows, same_start, same_target)
         iterations = np.array([update.iteration for update in updates])
         moved = bool((~same_target[1:] & (np.diff(iterations) == 0)).any())
 
-        errors = targets - values[0]
-        changes = measures.accuracy_change(values[:-1], values[1:], targets)
-        # A level is a ratio of weighted sums: around its mean, the weights' own noise cancels.
-        centre = probe.weights[:, 0] @ values[0].mean(dim=2).T / probe.weights[:, 0].sum()
-        by_row = torch.cat(
-            [changes, errors.square()[None], (values[0] - centre[:, None, None])[None]]
-        )
+        errors = self._learner.errors(values, frozen)
+        by_row = errors.new_empty(len(errors) + 1, *errors.shape[1:])
+        by_row[:-2] = measures.accuracy_change(errors[:-1], errors[1:])
+        by_row[-2], by_row[-1] = errors[0].square(), values[0, ..., : errors.shape[3]]
         by_row = by_row.squeeze(3) if by_row.shape[3] == 1 else by_row.mean(dim=3)
+        # Q is large beside its spread. Around its mean, the weights' own noise cancels.
+        centre = by_row[-1] @ probe.weights[:, 0] / probe.weights[:, 0].sum()
+        by_row[-1] -= centre[:, None]
         scale = np.ones(len(updates))
         if not isinstance(source, Transitions):
-            middle = errors[len(updates) // 2].mean(dim=1).numpy()
+            middle = errors[0, len(updates) // 2].mean(dim=1).numpy()
             sampler.learn(probe.rows, middle, probe.weights[:, 0].numpy())
             scale = _leave_out_the_future(by_row, updates, reservoir, probe)
         means = (by_row @ probe.weights).numpy() * scale[:, None]
@@ -130,43 +134,46 @@ class Estimator:
         same_start: np.ndarray,
         same_target: np.ndarray,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Values (1 + blocks, updates, rows, critics) and targets (updates, rows, 1)."""
-        values, targets = [], []
+        """Values (1 + blocks, updates, rows, critics) and frozen parts (updates, rows, any)."""
+        values, frozen = [], []
         same_inputs = np.ones(len(updates), dtype=bool)
         first = 0
         for _, alike in groupby(updates, key=lambda update: (update.gamma, update.normaliser)):
             span = range(first, first + len(list(alike)))
+            if same_start[first]:  # New inputs need the start's values anew, so all its weights.
+                self.snapshots.before.rows[first] = self.snapshots.after.rows[first - 1]
             same_inputs[first] = same_start[first] = False
             new_target = [t for t in span if not (same_target[t] and same_inputs[t])]
             new_start = [t for t in span if not same_start[t]]
             parts = [
-                (self._span_values(batch, span, new_start), self._targets(batch, span, new_target))
+                (self._span_values(batch, span, new_start), self._frozen(batch, span, new_target))
                 for batch in self._batches(rows, updates[first])
             ]
             values.append(_join([part[0] for part in parts], dim=2))
-            targets.append(_join([part[1] for part in parts], dim=1))
+            frozen.append(_join([part[1] for part in parts], dim=1))
             first = span.stop
         successive = np.diff([update.number for update in updates]) == 1
         misses = ~np.column_stack([same_start, same_target & same_inputs, same_inputs])
         self.cost_model.count_misses(misses[1:][successive])
-        return _join(values, dim=1).cpu().double(), _join(targets, dim=0).cpu().double()[..., None]
+        return _join(values, dim=1).cpu().double(), _join(frozen, dim=0).cpu().double()
 
     def _span_values(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
         before, after = self.snapshots.before, self.snapshots.after
         staged = self._evaluator.staged_values(batch, before, after, span)
         # Where nothing moved in between, the last update's end is this one's start.
         start = staged[-1].roll(1, dims=0)
-        start[[t - span.start for t in new_start]] = self._evaluator.values(
-            batch, before, new_start
-        )
+        anew = self._evaluator.values(batch, before, new_start)
+        start[[t - span.start for t in new_start]] = anew
         return torch.cat([start[None], staged])
 
-    def _targets(self, batch: Batch, span: range, new_target: list[int]) -> torch.Tensor:
-        distinct = [self._learner.targets(self._target_of(row), batch) for row in new_target]
+    def _frozen(self, batch: Batch, span: range, new_target: list[int]) -> torch.Tensor:
+        distinct = [self._learner.freeze(self._target_of(row), batch) for row in new_target]
+        if len(distinct) == 1:
+            return distinct[0].expand(len(span), -1, -1)
         return torch.stack(distinct)[np.searchsorted(new_target, span, side="right") - 1]
 
     def _target_of(self, row: int) -> torch.nn.Module:
-        self._target.state.copy_(self.snapshots.target.rows[row])
+        self._target.state.copy_(self.snapshots.target.rows[self._target_rows[row]])
         return self._target.module
 
     def _score(self, updates: Sequence[Update], rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
@@ -175,14 +182,11 @@ class Estimator:
         first, last = max(middle - _SCORED_SPAN, 0), min(middle + _SCORED_SPAN, len(updates) - 1)
         parts = []
         for batch in self._batches(rows, updates[middle]):
-            before, after = (
-                self._evaluator.values(batch, states, range(row, row + 1))[0].mean(dim=1)
-                for states, row in ((self.snapshots.before, first), (self.snapshots.after, last))
-            )
-            targets = self._learner.targets(self._target_of(middle), batch)
-            parts.append(torch.stack([targets - (before + after) / 2, after - before]))
-        errors, moves = _join(parts, dim=1).cpu().double().numpy()
-        return errors, moves
+            values = self._evaluator.values(batch, self.snapshots.after, [first, last])
+            frozen = self._learner.freeze(self._target_of(middle), batch)
+            parts.append(self._learner.errors(values, frozen).mean(dim=2))
+        before, after = _join(parts, dim=1).cpu().double().numpy()
+        return (before + after) / 2, before - after
 
     def _batches(self, rows: Transitions, update: Update) -> Iterator[Batch]:
         for first in range(0, len(rows), self._pass_rows):
@@ -200,7 +204,7 @@ class Estimator:
         return Sizes(
             flops_per_row(self._evaluator.values, batch, after, range(1)),
             flops_per_row(self._evaluator.staged_values, batch, before, after, range(1)),
-            flops_per_row(self._learner.targets, self._target.module, batch),
+            flops_per_row(self._learner.freeze, self._target.module, batch),
             self._evaluator.body_passes,
             self._network.nbytes,
             self._target.nbytes,
@@ -217,11 +221,12 @@ def _leave_out_the_future(
     """
     known = np.array([update.transitions for update in updates])
     arrivals = reservoir.arrivals
-    future = torch.from_numpy(arrivals[probe.indices] >= known[:, None])
-    by_row.masked_fill_(future, 0)
+    future = arrivals[probe.indices] >= known[:, None]
+    updates_of, rows_of = np.nonzero(future)
+    by_row.numpy()[:, updates_of, rows_of] = 0
     recent = np.sort(arrivals[arrivals >= known[0]])
     past_rows = len(arrivals) - len(recent) + np.searchsorted(recent, known)
-    return np.where(future.numpy().all(axis=1), 0, len(arrivals) / np.maximum(past_rows, 1))
+    return np.where(future.all(axis=1), 0, len(arrivals) / np.maximum(past_rows, 1))
 
 
 def _worst(totals: np.ndarray, changes: torch.Tensor, probe: Probe) -> Spread | None:

@@ -13,7 +13,7 @@ from interference_monitor.structure import DenseLayer, Structure, input_of_layer
 from interference_monitor.td import Batch, Learner, Outputs
 
 # Hidden activations of about this many numbers still fit in a core's cache.
-_CHUNK_ACTIVATIONS = 400_000
+_CHUNK_ACTIVATIONS = 130_000
 
 
 class Evaluator:

@@ -10,18 +10,16 @@ from numpy.typing import ArrayLike
 TAIL_ONE_IN = 10
 
 
-def accuracy_change(
-    before: torch.Tensor, after: torch.Tensor, targets: torch.Tensor
-) -> torch.Tensor:
-    """The rise in squared TD error of each value, (y - after)² - (y - before)², in float64.
+def accuracy_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """The rise in the square of each TD error, in float64.
 
     The factored form keeps the sign right when the change is tiny beside the error.
 
-    >>> accuracy_change(torch.tensor([1.0, 1.0]), torch.tensor([0.0, 2.0]), torch.tensor(3.0))
+    >>> accuracy_change(torch.tensor([2.0, 2.0]), torch.tensor([3.0, 1.0]))
     tensor([ 5., -3.], dtype=torch.float64)
     """
     before, after = before.double(), after.double()
-    return (after + before).sub_(targets, alpha=2).mul_(after - before)
+    return (after + before).mul_(after - before)
 
 
 def pointwise_interference(changes: ArrayLike) -> np.ndarray:

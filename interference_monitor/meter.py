@@ -16,7 +16,7 @@ from interference_monitor.td import Learner
 from interference_monitor.transitions import Transitions
 
 # Saved updates share a probe, of which each uses only the rows from its own past.
-_MAX_GROWTH = 1.25
+_MAX_GROWTH = 1.5
 
 # When a target changes after a long rest, TD errors and updates are for a while a hundred times
 # their usual size. Those updates get a probe of their own, and a larger one.
@@ -52,7 +52,8 @@ class Meter:
         self._open: Update | None = None
         self._last_was_saved = False
         self._due_at = math.inf
-        self._jolt = range(1, 1 + _JOLT_UPDATES)
+        self._may_enlarge = self._eval_set is None and not settings.probe_size
+        self._jolt = range(1, 1 + _JOLT_UPDATES) if self._may_enlarge else range(0)
 
     @property
     def has_rows(self) -> bool:
@@ -94,14 +95,14 @@ class Meter:
 
     def end_iteration(self, updates: int, length: int) -> None:
         """Note that the target changed after `updates` in all and `length` since it last did."""
-        if length >= _LONG_REST and self._schedule.one_in == 1:
+        if length >= _LONG_REST and self._may_enlarge and self._schedule.one_in == 1:
             self._jolt = range(updates + 1, updates + 1 + _JOLT_UPDATES)
             self._due_at = -1
 
     def begin(self, number: int, timestep: int, iteration: int) -> None:
         self._open, self._last_was_saved = None, False
         estimator, schedule, learner = self.estimator, self._schedule, self.learner
-        if estimator is not None and schedule.measures_next():
+        if estimator is not None and (schedule.measures_all or schedule.measures_next()):
             estimator.snapshots.save_start(len(self._saved))
             self._open = Update(
                 number,
@@ -134,7 +135,7 @@ class Meter:
         saved = self._take_saved()
         if not saved or self.estimator is None:
             return
-        if saved[0].number in self._jolt and saved[0].one_in == 1 and not self._settings.probe_size:
+        if saved[0].number in self._jolt and saved[0].one_in == 1:
             self._sampler.size = _JOLT_ROWS
         source = self._eval_set or (self.past.sample(saved[-1].transitions), self._sampler)
         measured = self.estimator.measure(saved, source, int(self._noise_rng.integers(2**63)))
@@ -153,4 +154,4 @@ class Meter:
         self._sampler.size = self._row_choices[0]
         if one_in == "auto":
             self._sampler.size, one_in = estimator.cost_model.plan(self._row_choices)
-        self._schedule.next_one_in = one_in
+        self._schedule.set_share(one_in)

@@ -19,7 +19,7 @@ Scorer: TypeAlias = Callable[[Transitions], tuple[np.ndarray, np.ndarray]]
 
 # The later choices serve where they let every update be measured.
 DEFAULT_ROWS = (256, 192, 128)
-REPLICATES = 32
+REPLICATES = 24
 _MAX_CANDIDATES_PER_ROW = 16
 _UPDATES_PER_CANDIDATE = 6
 _ROWS_PER_BAND = 4
@@ -83,7 +83,13 @@ class ProbeSampler:
             kept, second = self._draw_by_score(rows, first, score)
             rows, indices, first = rows[kept], indices[kept], first[kept]
         weights = 1 / (len(pool) * first * second)
-        deviations = self._deviations(weights, first * len(pool) / population, second)
+        # Rounds before the last leave rows to vary around a mean: of all rows, then of their kind.
+        pooled = first * second * (1 - len(pool) / population)
+        deviations = (
+            self._scatter(weights, pooled, np.zeros(len(rows), dtype=np.uint8))
+            + self._scatter(weights, second * (1 - first), _kinds(rows))
+            + self._contrasts(weights, second)
+        )
         return Probe(rows, indices, torch.from_numpy(np.column_stack([weights, deviations])))
 
     def learn(self, rows: Transitions, errors: np.ndarray, weights: np.ndarray) -> None:
@@ -123,22 +129,29 @@ class ProbeSampler:
         order = order[np.argsort(bands[order], kind="stable")]
         return draw_systematic(scores, self.size, order, self._rng)
 
-    def _deviations(self, weights: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Random sums whose variance is the estimate's, given each row's chance in each round."""
-        signs = self._rng.integers(0, 2, (2, len(weights), REPLICATES), dtype=np.int8) * 2.0 - 1
-        # Becoming a candidate: rows vary around the mean.
-        deviations: np.ndarray = signs[0] * (weights * np.sqrt(second * (1 - first)))[:, None]
-        deviations -= np.outer(weights, deviations.sum(axis=0) / weights.sum())
-        # The systematic draw: a row varies only as far as it strays from its two neighbours' mean.
-        drawn = np.flatnonzero(second < 1)
+    def _scatter(self, weights: np.ndarray, shares: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Random sums with the variance Σ share · (weight · distance from the group's mean)²."""
+        deviations: np.ndarray = self._signs(len(weights)) * (weights * np.sqrt(shares))[:, None]
+        for group in set(groups.tolist()):
+            members = groups == group
+            centre = deviations[members].sum(axis=0) / weights[members].sum()
+            deviations[members] -= np.outer(weights[members], centre)
+        return deviations
+
+    def _contrasts(self, weights: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        """In a systematic draw a row varies only as far as it strays from its two neighbours."""
+        drawn = np.flatnonzero(chances < 1)
+        contrasts = self._signs(len(drawn))
         if len(drawn) > 2:
             padded = np.zeros((len(drawn) + 2, REPLICATES))
-            padded[2:-2] = signs[1, drawn[2:]] / np.sqrt(6 * (len(drawn) - 2) / len(drawn))
+            padded[2:-2] = contrasts[2:] / np.sqrt(6 * (len(drawn) - 2) / len(drawn))
             contrasts = np.diff(padded, 2, axis=0)
-        else:
-            contrasts = signs[1, drawn]
-        deviations[drawn] += contrasts * (weights * np.sqrt(1 - second))[drawn, None]
+        deviations = np.zeros((len(weights), REPLICATES))
+        deviations[drawn] = contrasts * (weights * np.sqrt(1 - chances))[drawn, None]
         return deviations
+
+    def _signs(self, rows: int) -> np.ndarray:
+        return self._rng.integers(0, 2, (rows, REPLICATES), dtype=np.int8) * 2.0 - 1
 
 
 def whole_probe(rows: Transitions) -> Probe:

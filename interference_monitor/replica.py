@@ -33,7 +33,7 @@ class Replica:
         self.nbytes = 0
         for tensor in self.tensors:
             self._spans.append(slice(self.nbytes, self.nbytes + tensor.nbytes))
-            self.nbytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            self.nbytes += tensor.nbytes + padding_after(tensor)
         self.device = self.tensors[0].device
         self.state = torch.zeros(self.nbytes, dtype=torch.uint8, device=self.device)
         for tensor, view in zip(self.tensors, self.views(self.state), strict=True):
@@ -63,6 +63,10 @@ class Replica:
         """Take over the original's plain numbers, such as an annealed temperature."""
         for live, copied, name in self._plain_attributes:
             copied[name] = live[name]
+
+
+def padding_after(tensor: torch.Tensor) -> int:
+    return -tensor.nbytes % _ALIGNMENT
 
 
 def _slots(module: nn.Module) -> dict[str, Slot]:

@@ -112,14 +112,19 @@ class Schedule:
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
-        self.next_one_in = 1
-        self.one_in = 1
+        self.one_in = self._next_one_in = 1
+        self.measures_all = True
         self._left = 0
         self._offset = 0
 
+    def set_share(self, one_in: int) -> None:
+        """Takes effect with the next period."""
+        self._next_one_in = one_in
+        self.measures_all = one_in == self.one_in == 1
+
     def measures_next(self) -> bool:
         if not self._left:
-            self.one_in = self.next_one_in
+            self.one_in = self._next_one_in
             self._left = self.one_in * RUN_LENGTH
             self._offset = int(self._rng.integers(self._left)) if self.one_in > 1 else 0
         self._left -= 1

@@ -1,18 +1,19 @@
 """Weights saved around updates, so that many updates can be evaluated together later."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from operator import getitem
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from interference_monitor.replica import Replica, Slot
+from interference_monitor.replica import Replica, padding_after
 from interference_monitor.td import Normaliser
 
-_MAX_UPDATES = 256
+_MAX_UPDATES = 512
 _MAX_BYTES = 84_000_000
 _MAX_ROW_VALUES = 1_000_000
-_SMALL_TENSOR_BYTES = 1_000_000
+_SMALL_BYTES = 300_000
 
 
 class Update(NamedTuple):
@@ -33,40 +34,46 @@ class States:
 
     rows: torch.Tensor
     tensors: list[torch.Tensor]
+    _by_row: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
     @staticmethod
     def allocate(replica: Replica, count: int) -> "States":
-        rows = torch.zeros(count, replica.nbytes, dtype=torch.uint8, device=replica.device)
+        # NumPy asks for huge pages, which makes walking through the rows much cheaper.
+        rows = torch.from_numpy(np.zeros((count, replica.nbytes), np.uint8)).to(replica.device)
         return States(rows, replica.views(rows))
 
-
-def capacity_for(network: Replica, target: Replica, probe_rows: int) -> int:
-    """How many updates to hold at once."""
-    by_weights = _MAX_BYTES // (2 * network.nbytes + target.nbytes)
-    return max(1, min(_MAX_UPDATES, by_weights, _MAX_ROW_VALUES // probe_rows))
+    def row(self, row: int) -> list[torch.Tensor]:
+        if row not in self._by_row:
+            self._by_row[row] = [tensor[row] for tensor in self.tensors]
+        return self._by_row[row]
 
 
 class Snapshots:
     """All that happens during an update: copies on the network's device, with no host sync."""
 
     def __init__(self, network: Replica, target: Replica, capacity: int) -> None:
+        self._network, self._target = network, target
         self.capacity = capacity
         self.before = States.allocate(network, capacity)
         self.after = States.allocate(network, capacity)
         self.target = States.allocate(target, capacity)
-        self.save_start = _Saver(
-            network.live_slots + target.live_slots, self.before.tensors + self.target.tensors
-        ).save
-        self.save_end = _Saver(network.live_slots, self.after.tensors).save
+
+    def save_start(self, row: int) -> None:
+        _copy(self._network, self.before, row)
+        _copy(self._target, self.target, row)
+
+    def save_end(self, row: int) -> None:
+        _copy(self._network, self.after, row)
 
     def move_start_to_front(self, row: int) -> None:
         for states in (self.before, self.target):
             states.rows[0] = states.rows[row]
 
-    def continuity(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """For each update: does it start where the last one ended, and is its target the same?
 
-        Only the bytes can tell. Version counters miss Polyak updates and fused optimizers.
+        Only the bytes can tell: version counters miss Polyak updates and fused optimizers.
+        Where they are the same, only the `needed` tensors of `before` can be read afterwards.
         """
         return (
             _same_as_previous(self.before.rows[1:count], self.after.rows[: count - 1]),
@@ -74,38 +81,79 @@ class Snapshots:
         )
 
 
-class _Saver:
-    """Copies live tensors into one row of their stacks."""
+class SmallSnapshots(Snapshots):
+    """For small networks on a CPU, where a call into torch costs more than the copy it makes.
 
-    def __init__(self, slots: list[Slot], stacks: list[torch.Tensor]) -> None:
-        self._slots = slots
-        self._addresses: list[int] = []
-        self._sources: list[memoryview] = []
-        self._as_memory = all(
-            tensor.is_cpu and tensor.is_contiguous() and 0 < tensor.nbytes < _SMALL_TENSOR_BYTES
-            for tensor in (store[key] for store, key in slots)
+    Comparing at once is free of syncs here, so only what changed is written.
+    """
+
+    def __init__(self, network: Replica, target: Replica, capacity: int) -> None:
+        super().__init__(network, target, capacity)
+        self._read_network, self._read_target = _Reader(network).read, _Reader(target).read
+        self._before, self._after, self._targets = (
+            [row.data for row in states.rows.numpy()]
+            for states in (self.before, self.after, self.target)
         )
-        columns = [_memory_rows(stack) if self._as_memory else stack.unbind() for stack in stacks]
-        self._rows: list[Any] = list(zip(*columns, strict=True))
+        self._same = [(False, False)] * capacity
+        self._start = self._end = self._frozen = self._new_frozen = b""
 
-    def save(self, row: int) -> None:
-        if not self._as_memory:
-            with torch.no_grad():
-                torch._foreach_copy_(self._rows[row], [store[key] for store, key in self._slots])
-            return
-        # Small tensors take longer to pass through torch's dispatcher than to copy.
-        addresses = [store[key].data_ptr() for store, key in self._slots]
+    def save_start(self, row: int) -> None:
+        start, frozen = self._read_network(), self._read_target()
+        same_start, same_target = row > 0 and start == self._end, row > 0 and frozen == self._frozen
+        if not same_start:
+            self._before[row][:] = start
+        if not same_target:
+            self._targets[row][:] = frozen
+        self._same[row] = same_start, same_target
+        self._start, self._new_frozen = start, frozen
+
+    def save_end(self, row: int) -> None:
+        self._after[row][:] = self._end = self._read_network()
+        self._frozen = self._new_frozen
+
+    def move_start_to_front(self, row: int) -> None:
+        self._before[0][:], self._targets[0][:] = self._start, self._new_frozen
+        self._same[0] = False, False
+
+    def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        same_start, same_target = np.array(self._same[:count]).T
+        rows = torch.from_numpy(np.flatnonzero(same_start))
+        for number in needed:
+            self.before.tensors[number][rows] = self.after.tensors[number][rows - 1]
+        return same_start, same_target
+
+
+def snapshots_for(network: Replica, target: Replica, probe_rows: int) -> Snapshots:
+    update_bytes = 2 * network.nbytes + target.nbytes
+    capacity = max(1, min(_MAX_UPDATES, _MAX_BYTES // update_bytes, _MAX_ROW_VALUES // probe_rows))
+    is_small = network.device.type == target.device.type == "cpu" and update_bytes < _SMALL_BYTES
+    return (SmallSnapshots if is_small else Snapshots)(network, target, capacity)
+
+
+class _Reader:
+    """Reads the live tensors of a replica's original, laid out as the replica's state."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._stores, self._keys = zip(*replica.live_slots, strict=True)
+        self._addresses: list[int] = []
+        self._pieces: list[bytes | memoryview] = []
+
+    def read(self) -> bytes:
+        addresses = list(map(torch.Tensor.data_ptr, map(getitem, self._stores, self._keys)))
         if addresses != self._addresses:  # `param.data = ...` moves a tensor
-            live = [store[key] for store, key in self._slots]
-            self._sources = [_memory_rows(t.detach().contiguous()[None])[0] for t in live]
+            live = [tensor.detach() for tensor in map(getitem, self._stores, self._keys)]
             self._addresses = addresses if all(t.is_contiguous() for t in live) else []
-        for destination, source in zip(self._rows[row], self._sources):  # noqa: B905
-            destination[:] = source
+            self._pieces = []
+            for tensor in live:
+                self._pieces.append(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                if padding := padding_after(tensor):
+                    self._pieces.append(bytes(padding))
+        return b"".join(self._pieces)
 
 
-def _memory_rows(stack: torch.Tensor) -> list[memoryview]:
-    as_bytes = stack.unsqueeze(-1).view(torch.uint8)
-    return [row.reshape(-1).data for row in as_bytes.numpy()]
+def _copy(replica: Replica, states: States, row: int) -> None:
+    with torch.no_grad():
+        torch._foreach_copy_(states.row(row), [store[key] for store, key in replica.live_slots])
 
 
 def _same_as_previous(rows: torch.Tensor, previous: torch.Tensor) -> np.ndarray:

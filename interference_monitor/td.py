@@ -87,7 +87,7 @@ class Learner(ABC):
     def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         """From outputs (snapshots, rows, ...), tuples joined on the last axis, to values.
 
-        The result has the shape (snapshots, rows, critics).
+        The result has the shape (snapshots, rows, critics), plus any columns for `errors`.
         """
         return outputs.reshape(*outputs.shape[:2], -1)
 
@@ -100,6 +100,14 @@ class Learner(ABC):
         bootstrap = batch.discounts * self.next_values(target, batch)
         # A terminal row's next observation means nothing, and may be NaN.
         return batch.returns + bootstrap.masked_fill(batch.discounts == 0, 0)
+
+    def freeze(self, target: Any, batch: Batch) -> torch.Tensor:
+        """The part of the TD error that an update leaves alone, shape (rows, any)."""
+        return self.targets(target, batch)[:, None]
+
+    def errors(self, values: torch.Tensor, frozen: torch.Tensor) -> torch.Tensor:
+        """TD errors (..., rows, critics) from `values` and `freeze`."""
+        return frozen - values
 
 
 class QLearner(Learner):

@@ -1,37 +1,52 @@
 """Windows as TensorBoard events."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto import summary_pb2
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.windows import STDERR, Window
 
-_LARGEST = float(np.finfo(np.float32).max)  # Scalars are stored as float32.
 _BUCKETS = 32
 
 
 def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window: Window) -> None:
-    """Write every finite curve point, and the histograms of the window's worst update."""
+    """Write every curve point that is a number, and histograms of the window's worst update."""
     columns = dict(window.columns)
     step, _, nonfinite = (columns.pop(key) for key in ("timestep", "updates", "nonfinite"))
     if nonfinite:
         columns["nonfinite_updates"] = nonfinite
-    for column, value in columns.items():
-        if not np.isnan(value):
-            # Errors get a group of their own, which keeps the curves on one screen.
-            tag = f"{name}_{column}" if column.startswith(STDERR) else f"{name}/{column}"
-            writer.add_scalar(tag, value if abs(value) <= _LARGEST else value * np.inf, step)
+    # Errors get a group of their own, which keeps the curves on one screen.
+    points = {
+        f"{name}_{column}" if column.startswith(STDERR) else f"{name}/{column}": value
+        for column, value in columns.items()
+    }
+    summary = _scalars(points)
     if window.worst is not None:
         for block, changes in zip(blocks, window.worst.changes, strict=True):
-            tag = f"{name}/accuracy_change/{block}"
-            _write_histogram(writer, tag, int(step), changes, window.worst.weights)
+            histogram = _histogram(changes, window.worst.weights)
+            summary.value.add(tag=f"{name}/accuracy_change/{block}", histo=histogram)
+    _write(writer, summary, int(step))
+
+
+def _scalars(points: Mapping[str, float]) -> Any:
+    summary = summary_pb2.Summary()
+    for tag, value in points.items():
+        if not math.isnan(value):
+            summary.value.add(tag=tag, simple_value=value)
+    return summary
+
+
+def _write(writer: SummaryWriter, summary: Any, step: int) -> None:
+    """One event for all tags: the writer opens its file anew for each event."""
+    writer._get_file_writer().add_summary(summary, step)
     writer.flush()
 
 
-def _write_histogram(
-    writer: SummaryWriter, tag: str, step: int, values: np.ndarray, weights: np.ndarray
-) -> None:
+def _histogram(values: np.ndarray, weights: np.ndarray) -> Any:
     """Buckets follow the quantiles, so a few huge values do not flatten the rest into one."""
     order = np.argsort(values)
     values, percent = values[order], weights[order] * (100 / weights.sum())
@@ -39,14 +54,12 @@ def _write_histogram(
     marks = np.searchsorted(cumulative, np.linspace(0, cumulative[-1], _BUCKETS + 1))
     limits = np.array(sorted(set(values[marks].tolist())))
     below = cumulative[np.searchsorted(values, limits, side="right") - 1]
-    writer.add_histogram_raw(
-        tag,
+    return summary_pb2.HistogramProto(
         min=values[0],
         max=values[-1],
         num=100,
         sum=percent @ values,
         sum_squares=percent @ values**2,
-        bucket_limits=limits.tolist(),
-        bucket_counts=np.diff(below, prepend=0).tolist(),
-        global_step=step,
+        bucket_limit=limits.tolist(),
+        bucket=np.diff(below, prepend=0).tolist(),
     )

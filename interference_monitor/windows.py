@@ -13,7 +13,7 @@ from interference_monitor.measures import pointwise_interference
 from interference_monitor.sampling import Estimate, UpdateSample
 
 STDERR = "stderr/"
-DEFAULT_WINDOW = 1_000
+DEFAULT_WINDOW = 2_000
 
 _LEVELS = ("squared_td_error", "q")
 _POOLED_WINDOWS = 10
@@ -30,7 +30,7 @@ class Window:
 
 
 def window_for(total_timesteps: float) -> int:
-    """1,000 timesteps, or the nearest 1-2-5 number that gives 10 to 1,000 points."""
+    """2,000 timesteps, or the nearest 1-2-5 number that gives 10 to 1,000 points."""
     if not math.isfinite(total_timesteps):
         return DEFAULT_WINDOW
     widths = [digit * 10**power for power in range(1, 18) for digit in (1, 2, 5)]

@@ -133,7 +133,7 @@ def test_reparametrised_layers():
 
 
 def test_large_weights_take_torchs_copy(monkeypatch):
-    monkeypatch.setattr(snapshots, "_SMALL_TENSOR_BYTES", 0)
+    monkeypatch.setattr(snapshots, "_SMALL_BYTES", 0)
     check(mlp(), {"trunk": ["0", "2"], "head": ["4"]})
 
 
@@ -145,7 +145,7 @@ def test_an_update_asks_nothing_of_the_host(monkeypatch):
             seen.append(func)
             return func(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(snapshots, "_SMALL_TENSOR_BYTES", 0)
+    monkeypatch.setattr(snapshots, "_SMALL_BYTES", 0)
     monitor, seen = InterferenceMonitor.paper(QLearner(mlp(), mlp()), eval_set=ROWS), []
     with Operations():
         for _ in range(100):

@@ -88,7 +88,7 @@ def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
 
 def schedule_of(one_in, count, seed=0):
     schedule = Schedule(np.random.default_rng(seed))
-    schedule.next_one_in = one_in
+    schedule.set_share(one_in)
     return np.array([schedule.measures_next() for _ in range(count)])
 
 
@@ -123,7 +123,7 @@ def test_the_tail_of_a_share_does_not_read_low():
 def test_a_tiny_change_on_a_large_value_keeps_its_sign():
     before = torch.full((1_000,), 100.0)
     after = torch.nextafter(before, torch.tensor(200.0))
-    assert (measures.accuracy_change(before, after, torch.zeros(1)) > 0).all()
+    assert (measures.accuracy_change(before, after) > 0).all()
 
 
 def test_the_default_estimates_the_exact_value_and_repeats():

@@ -56,7 +56,7 @@ def test_the_grid_ignores_seeds_episodes_and_iterations(tmp_path):
 
 @pytest.mark.parametrize(
     ("total", "width"),
-    [(5, 10), (3_000, 200), (10_000, 1_000), (10**6, 1_000), (10**7 + 1, 20_000), (np.inf, 1_000)],
+    [(5, 10), (3_000, 200), (10_000, 1_000), (10**6, 2_000), (10**7 + 1, 20_000), (np.inf, 2_000)],
 )
 def test_default_window(total, width):
     assert window_for(total) == width

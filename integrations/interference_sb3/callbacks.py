@@ -44,8 +44,8 @@ class InterferenceCallback(BaseCallback):
         "auto" chooses from the sizes of the run, to add about 5% to it.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
     :param eval_set: measure on all of these transitions, or a saved file of them, and not the past.
-    :param window: timesteps for each point of the curves; by default 1,000, less in a run of
-        under 10,000 and more in one of over a million.
+    :param window: timesteps for each point of the curves; by default 2,000, less in a run of
+        under 20,000 and more in one of over two million.
     :param name: the prefix of tags and files.
     :param seed: of the monitor's own random numbers. Training's are never touched.
     """
@@ -126,12 +126,11 @@ class InterferenceCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        if self._stretch is None or not self._stretch.is_open:
-            return
-        if self._stretch.lost_its_optimizer:  # The policy was rebuilt, as for a reset of weights.
-            self.close()
+        stretch = self._stretch
+        if stretch is not None and not stretch.on_rollout_end():
+            self.close()  # The policy was rebuilt, as for a reset of its weights.
             self._start(self.model, "timestep")
-        self._stretch.on_rollout_end()
+            self._on_rollout_end()
 
     def _on_training_end(self) -> None:
         self.close()

@@ -1,6 +1,6 @@
 """Every read of SB3's private attributes, and of the way its buffers and loggers are laid out."""
 
-import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,12 @@ from interference_monitor import Transitions, map_observations
 _PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
-def sync_period(model: Any) -> float:
-    """After how many calls DQN or QRDQN syncs its target; never, if a subclass decides that."""
+def sync_counter(model: Any) -> Callable[[], Hashable]:
+    """Counts the target syncs of DQN or QRDQN, by a number that survives reset and load."""
     package = type(model)._on_step.__module__.partition(".")[0]
     if package not in ("stable_baselines3", "sb3_contrib"):
-        return math.inf
-    return float(max(model.target_update_interval // model.n_envs, 1))
-
-
-def target_syncs(model: Any, period: float) -> float:
-    """How many syncs there have been, by a counter that survives reset and load."""
-    return float(model._n_calls // period)
+        return lambda: 0  # A subclass keeps its own time. The monitor sees the target move.
+    return lambda: model._n_calls // (model.target_update_interval // model.n_envs or 1)
 
 
 def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:

@@ -31,15 +31,17 @@ class Stretch:
         """False once another `learn()` began: an exception skips `on_training_end`."""
         return self.is_open and self.model.start_time == self._start_time
 
-    @property
-    def lost_its_optimizer(self) -> bool:
-        return self._learner.optimizer is not self._optimizer
-
-    def on_rollout_end(self) -> None:
-        self._learner.on_rollout_end()
-        if self._learner.starts_with_rollout_end:
-            self._begin_update()
+    def on_rollout_end(self) -> bool:
+        """False if the model has another optimizer by now."""
+        learner = self._learner
+        if learner.optimizer is not self._optimizer:
+            return False
+        learner.on_rollout_end()
+        if learner.starts_with_rollout_end and self.is_open:
+            self._begun_early = False
+            self._before_step()
             self._begun_early = True
+        return True
 
     def close(self) -> None:
         for hooks in self._hooks:
@@ -50,22 +52,19 @@ class Stretch:
         self._finish()
 
     def _before_step(self) -> None:
-        if not self.is_current:
+        if self.model.start_time != self._start_time:
             for hooks in self._hooks:
                 hooks.silence()
             self._finish()
         elif self._begun_early:
             self._begun_early = False
         else:
-            self._begin_update()
-
-    def _begin_update(self) -> None:
-        self._feed.catch_up()
-        iteration = self._learner.iteration()
-        if iteration != self.iteration:
-            self.iteration = iteration
-            self._monitor.end_iteration()
-        self._monitor.begin_update(self.model.num_timesteps)
+            self._feed.catch_up()
+            iteration = self._learner.iteration()
+            if iteration != self.iteration:
+                self.iteration = iteration
+                self._monitor.end_iteration()
+            self._monitor.begin_update(self.model.num_timesteps)
 
     def _finish(self) -> None:
         if self.is_open:

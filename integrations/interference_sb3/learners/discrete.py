@@ -1,6 +1,5 @@
 """DQN and QRDQN."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from interference_sb3.learners.base import ModelLearner, env_steps_per_update
 class DQNLearner(ModelLearner):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._sync_period = capture.sync_period(model)
+        self.iteration = capture.sync_counter(model)  # type: ignore[method-assign]
         self._q = self._q_learner()
         self.network, self.target = self._q.network, self._q.target
         self.description = self._q.description
@@ -28,9 +27,6 @@ class DQNLearner(ModelLearner):
 
     def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
         return self._q.next_values(target, batch)
-
-    def iteration(self) -> Hashable:
-        return capture.target_syncs(self.model, self._sync_period)
 
     def _q_learner(self) -> QLearner:
         return QLearner(self.model.q_net, self.model.q_net_target)
