@@ -1,8 +1,6 @@
 """The default's error against the truth on all past transitions, and its own error estimate."""
 
 import copy
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from statistics import NormalDist, geometric_mean
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks import tables
+from benchmarks.parallel import on_all_cores
 from benchmarks.workloads import WORKLOADS, Workload
 from interference_sb3 import InterferenceCallback
 
@@ -105,16 +104,14 @@ def run(names: list[str], scale: float) -> None:
         *("Measured", "Tail / all updates' tail: iterations", "curve"),
     )
     ratios = []
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("forkserver")) as pool:
-        for (name, env, _), (ratio, cells) in zip(cases, pool.map(_case, cases), strict=True):
-            tables.row(name, env, f"{ratio:.2f}", *cells)
-            ratios.append(ratio)
+    for (name, env, _), (ratio, cells) in zip(cases, on_all_cores(_case, cases), strict=True):
+        tables.row(name, env, f"{ratio:.2f}", *cells)
+        ratios.append(ratio)
     if ratios:
         print(f"\nGeometric mean of the error ratios: {geometric_mean(ratios):.2f}")
 
 
 def _case(case: tuple[str, str, int]) -> tuple[float, list[str]]:
-    torch.set_num_threads(1)
     name, env, steps = case
     workload = WORKLOADS[name].on(env)
     defaults = [InterferenceCallback(seed=seed, name=f"s{seed}") for seed in range(MONITOR_SEEDS)]

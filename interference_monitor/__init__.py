@@ -2,18 +2,21 @@
 
 from interference_monitor import measures
 from interference_monitor.blocks import BlockSpec
+from interference_monitor.forgetting import ForgettingLog
 from interference_monitor.history import History, RunInfo
-from interference_monitor.hooks import StepHooks
+from interference_monitor.hooks import StepHooks, Steppable
 from interference_monitor.monitor import InterferenceMonitor
+from interference_monitor.randomness import private_rngs
 from interference_monitor.record import read_record
 from interference_monitor.replica import Replica
-from interference_monitor.settings import Settings, paper_recipe
+from interference_monitor.settings import Settings, check_name, paper_recipe, whole_number
 from interference_monitor.td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
 from interference_monitor.transitions import Transitions, map_observations
 
 __all__ = [
     "Batch",
     "BlockSpec",
+    "ForgettingLog",
     "History",
     "InterferenceMonitor",
     "Learner",
@@ -24,10 +27,14 @@ __all__ = [
     "RunInfo",
     "Settings",
     "StepHooks",
+    "Steppable",
     "Transitions",
     "Workload",
+    "check_name",
     "map_observations",
     "measures",
     "paper_recipe",
+    "private_rngs",
     "read_record",
+    "whole_number",
 ]

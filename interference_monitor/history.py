@@ -1,6 +1,7 @@
 """What was measured, in memory."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -51,6 +52,7 @@ class History:
         self.info = info or RunInfo()
         self._packed = bytearray()
         self._windows: list[dict[str, float]] = []
+        self._evaluations: list[dict[str, float]] = []
 
     @property
     def nbytes(self) -> int:
@@ -106,8 +108,12 @@ class History:
     @property
     def windows(self) -> dict[str, np.ndarray]:
         """A row per finished window: the points of the TensorBoard curves."""
-        names = self._windows[0] if self._windows else ("timestep", "updates", "nonfinite")
-        return {name: np.array([window[name] for window in self._windows]) for name in names}
+        return _table(self._windows, ("timestep", "updates", "nonfinite"))
+
+    @property
+    def evaluations(self) -> dict[str, np.ndarray]:
+        """A row per evaluation of the greedy policy, if this is a history of forgetting."""
+        return _table(self._evaluations, ("timestep", "return", "stderr/return", "forgetting"))
 
     def rows(self) -> np.ndarray:
         """A copy of the measured updates in their stored form."""
@@ -118,6 +124,14 @@ class History:
 
     def add_window(self, columns: dict[str, float]) -> None:
         self._windows.append(columns)
+
+    def add_evaluation(self, columns: dict[str, float]) -> None:
+        self._evaluations.append(columns)
+
+
+def _table(rows: list[dict[str, float]], always: tuple[str, ...]) -> dict[str, np.ndarray]:
+    names = dict.fromkeys(chain(always, *rows))
+    return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
 
 
 def pack(measured: Measurements) -> np.ndarray:

@@ -1,9 +1,17 @@
 """Calls around each step of an optimizer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+
+class Steppable(Protocol):
+    """An optimizer, or anything else that announces its steps in the same way."""
+
+    def register_step_pre_hook(self, hook: Any) -> RemovableHandle: ...
+
+    def register_step_post_hook(self, hook: Any) -> RemovableHandle: ...
 
 
 def _nothing() -> None:
@@ -15,11 +23,11 @@ class StepHooks:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Steppable,
         before: Callable[[], object] = _nothing,
         after: Callable[[], object] = _nothing,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
+        if not hasattr(optimizer, "register_step_pre_hook"):
             raise TypeError(f"Expected a torch optimizer, but got a {type(optimizer).__name__}.")
         self._before, self._after = before, after
         self._depth = 0

@@ -1,7 +1,10 @@
 """Gathers measurements into windows and hands them to the history, the record and TensorBoard."""
 
 import math
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +17,36 @@ from interference_monitor.tensorboard import write_window
 from interference_monitor.windows import WindowSummariser
 
 
-class Log:
-    """The output of one stretch of training. Windows end at multiples of `width`."""
+class Output:
+    """A run's record and events. If they cannot be written any more, training still goes on."""
 
     def __init__(
         self,
         history: History,
         name: str,
-        width: int,
-        folder: Path | None = None,
-        writer: SummaryWriter | None = None,
+        folder: str | os.PathLike[str] | None,
+        writer: SummaryWriter | None,
     ) -> None:
-        self._history, self._name, self._width = history, name, width
-        self._record = RecordWriter(folder, name, history.info) if folder else None
-        self._writer = writer
+        self.history, self.name = history, name
+        self.record = RecordWriter(Path(folder).absolute(), name, history.info) if folder else None
+        self.writer = writer
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.record = self.writer = None
+            note = f"Writing stopped ({error}). The history in memory is complete."
+            self.history.info.notes.append(note)
+            warnings.warn(f"{self.name}: {note}", RuntimeWarning, stacklevel=2)
+
+
+class Log:
+    """The windows of one stretch of training. They end at multiples of `width`."""
+
+    def __init__(self, output: Output, width: int) -> None:
+        self._output, self._history, self._width = output, output.history, width
         self._summarise = WindowSummariser()
         self._parts: list[Measurements] = []
         self._rows: list[np.ndarray] = []
@@ -52,24 +71,15 @@ class Log:
         blocks = self._history.info.blocks
         window = self._summarise(step, parts, blocks)
         self._history.add_window(window.columns)
-        try:
-            if self._record:
-                self._record.write(np.concatenate(rows), window.columns)
-            if self._writer:
-                write_window(self._writer, self._name, blocks, window)
-        except OSError as error:
-            self._give_up_writing(error)
+        output = self._output
+        with output.writing():
+            if output.record:
+                output.record.write(np.concatenate(rows), window.columns)
+            if output.writer:
+                write_window(output.writer, output.name, blocks, window)
 
     def close(self, step: int) -> None:
         self.close_window(step)
-        try:
-            if self._record:
-                self._record.write_totals()
-        except OSError as error:
-            self._give_up_writing(error)
-
-    def _give_up_writing(self, error: OSError) -> None:
-        self._record = self._writer = None
-        note = f"Writing stopped ({error}). The history in memory is complete."
-        self._history.info.notes.append(note)
-        warnings.warn(f"{self._name}: {note}", RuntimeWarning, stacklevel=2)
+        with self._output.writing():
+            if self._output.record:
+                self._output.record.write_totals()

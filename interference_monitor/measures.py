@@ -1,4 +1,4 @@
-"""The formulas of "Measuring and Mitigating Interference in Reinforcement Learning", section 3."""
+"""The formulas of "Measuring and Mitigating Interference in Reinforcement Learning", parts 3, 5."""
 
 import math
 from collections.abc import Mapping
@@ -57,6 +57,17 @@ def tail_mean(values: ArrayLike) -> float:
     """
     ordered = np.sort(np.asarray(values, dtype=np.float64))  # NaN sorts last, into the tail
     return float(ordered[-tail_size(len(ordered)) :].mean()) if len(ordered) else math.nan
+
+
+def iteration_forgetting(performances: ArrayLike) -> np.ndarray:
+    """The best earlier performance minus each one. The first has nothing to forget, so NaN.
+
+    >>> iteration_forgetting([10.0, 50.0, 20.0, 45.0])
+    array([ nan, -40.,  30.,   5.])
+    """
+    values = np.asarray(performances, dtype=np.float64)
+    forgetting: np.ndarray = np.fmax.accumulate(np.append(math.nan, values))[:-1] - values
+    return forgetting
 
 
 def block_percentages(changes: Mapping[str, ArrayLike]) -> dict[str, float]:

@@ -7,7 +7,6 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 from interference_monitor.estimator import Measurements
 from interference_monitor.history import History
 from interference_monitor.hooks import StepHooks
-from interference_monitor.log import Log
+from interference_monitor.log import Log, Output
 from interference_monitor.meter import Meter
 from interference_monitor.reservoir import Fetch
 from interference_monitor.settings import Settings, paper_recipe
@@ -174,13 +173,8 @@ class InterferenceMonitor:
         if folder is None and writer is not None:
             folder = writer.get_logdir()
         width = DEFAULT_WINDOW if total_timesteps is None else window_for(total_timesteps)
-        self._log = Log(
-            self._history,
-            self._settings.name,
-            self._settings.window or width,
-            None if folder is None else Path(folder).absolute(),
-            writer,
-        )
+        output = Output(self._history, self._settings.name, folder, writer)
+        self._log = Log(output, self._settings.window or width)
         self._clock, self._clock_step = perf_counter(), (timestep, self._info.updates)
         _unclosed.add(self)
 

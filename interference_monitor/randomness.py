@@ -21,18 +21,27 @@ def private_torch_rng(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def private_rngs(device: torch.device, seed: int) -> Iterator[None]:
+    """`private_torch_rng`, and the same for the global generators of Python and NumPy."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        with private_torch_rng(device, seed):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def draws_random_numbers(function: Callable[[], Any], device: torch.device) -> bool:
     """Whether `function` uses a global generator. All of them are left as they were."""
 
     def next_draws(action: Callable[[], Any]) -> tuple[float, ...]:
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        try:
-            with private_torch_rng(device, 0):
-                action()
-                draws = (torch.rand(()), torch.rand((), device=device))
-                return random.random(), np.random.random(), *map(float, draws)
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        with private_rngs(device, 0):
+            action()
+            draws = (torch.rand(()), torch.rand((), device=device))
+            return random.random(), np.random.random(), *map(float, draws)
 
     return next_draws(function) != next_draws(lambda: None)

@@ -37,10 +37,13 @@ class RecordWriter:
         self._append(
             {
                 "updates": base64.b64encode(rows.tobytes()).decode(),
-                "window": {name: x if math.isfinite(x) else None for name, x in window.items()},
+                "window": _to_json(window),
                 "info": vars(self._info),
             }
         )
+
+    def write_evaluation(self, evaluation: dict[str, float]) -> None:
+        self._append({"evaluation": _to_json(evaluation), "info": vars(self._info)})
 
     def write_totals(self) -> None:
         self._append({"info": vars(self._info)})
@@ -76,6 +79,14 @@ def read_record(path: str | os.PathLike[str], name: str = "interference") -> His
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{file} cannot be read: {error}") from error
     return history
+
+
+def _to_json(columns: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in columns.items()}
+
+
+def _from_json(columns: dict[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in columns.items()}
 
 
 def _parts(folder: Path, name: str) -> dict[int, Path]:
@@ -118,9 +129,9 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
             rows["update"] += earlier.updates
             rows["iteration"] += earlier.updates  # more than there were iterations
             history.add_rows(rows)
-            history.add_window(
-                {k: math.nan if x is None else x for k, x in entry["window"].items()}
-            )
+            history.add_window(_from_json(entry["window"]))
+        if "evaluation" in entry:
+            history.add_evaluation(_from_json(entry["evaluation"]))
     history.info = replace(
         info,
         blocks=info.blocks or history.info.blocks,

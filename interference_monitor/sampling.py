@@ -57,4 +57,5 @@ class UpdateSample:
         groups = len(statistics) - 1
         if not groups:
             return np.nan if self._unmeasured else 0.0
-        return float(self._unmeasured * (groups - 1) * statistics[1:].var())
+        student = (groups - 1) / (groups - 3) if groups > 4 else 3  # Few groups say little.
+        return float(student * self._unmeasured * (groups - 1) * statistics[1:].var())

@@ -41,11 +41,7 @@ class Settings:
             self.window = whole_number("window", self.window, 1)
         self.seed = whole_number("seed", self.seed, 0)
         check_spec(self.blocks)
-        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w-]{0,63}", self.name):
-            raise ValueError(
-                "`name` goes into tags and file names, so it takes up to 64 letters, digits, "
-                f"'_' and '-', but is {self.name!r}."
-            )
+        check_name(self.name)
         if (self.probe_size or 0) > (self.reservoir_size or math.inf):
             raise ValueError(
                 f"`probe_size` ({self.probe_size}) rows are drawn from the reservoir, so it "
@@ -81,6 +77,14 @@ def paper_recipe(overrides: dict[str, Any]) -> dict[str, Any]:
             "reservoir_size", PAPER_ROWS
         )
     return recipe | overrides
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise ValueError(
+            "`name` goes into tags and file names, so it takes up to 64 letters, digits, "
+            f"'_' and '-', but is {name!r}."
+        )
 
 
 def whole_number(option: str, value: Any, low: int, high: float = math.inf, also: str = "") -> int:

@@ -1,8 +1,7 @@
 """Weights saved around updates, so that many updates can be evaluated together later."""
 
 from dataclasses import dataclass, field
-from operator import getitem
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -134,18 +133,20 @@ class _Reader:
     """Reads the live tensors of a replica's original, laid out as the replica's state."""
 
     def __init__(self, replica: Replica) -> None:
-        self._stores, self._keys = zip(*replica.live_slots, strict=True)
+        self._stores: Any = [store for store, _ in replica.live_slots]
+        self._keys: Any = [key for _, key in replica.live_slots]
         self._addresses: list[int] = []
         self._pieces: list[bytes | memoryview] = []
 
     def read(self) -> bytes:
-        addresses = list(map(torch.Tensor.data_ptr, map(getitem, self._stores, self._keys)))
+        live: list[torch.Tensor] = list(map(dict.__getitem__, self._stores, self._keys))
+        addresses = list(map(torch.Tensor.data_ptr, live))
         if addresses != self._addresses:  # `param.data = ...` moves a tensor
-            live = [tensor.detach() for tensor in map(getitem, self._stores, self._keys)]
             self._addresses = addresses if all(t.is_contiguous() for t in live) else []
             self._pieces = []
             for tensor in live:
-                self._pieces.append(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                flat = tensor.detach().contiguous().view(-1)
+                self._pieces.append(flat.view(torch.uint8).numpy().data)
                 if padding := padding_after(tensor):
                     self._pieces.append(bytes(padding))
         return b"".join(self._pieces)

@@ -32,6 +32,10 @@ def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window
     _write(writer, summary, int(step))
 
 
+def write_points(writer: SummaryWriter, step: int, points: Mapping[str, float]) -> None:
+    _write(writer, _scalars(points), step)
+
+
 def _scalars(points: Mapping[str, float]) -> Any:
     summary = summary_pb2.Summary()
     for tag, value in points.items():

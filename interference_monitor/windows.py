@@ -15,7 +15,6 @@ from interference_monitor.sampling import Estimate, UpdateSample
 STDERR = "stderr/"
 DEFAULT_WINDOW = 2_000
 
-_LEVELS = ("squared_td_error", "q")
 _POOLED_WINDOWS = 10
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
@@ -58,7 +57,7 @@ class WindowSummariser:
         for name, series, estimate in _curves(sample, parts, by_block):
             totals = estimate.weights @ series
             value, variance = float(totals[0]), estimate.variance
-            if name not in _LEVELS and name != "max" and not sample.is_whole:
+            if name not in ("max", "q") and not sample.is_whole:
                 variance = self._steadied(name, value, variance)
             stderr = math.sqrt(totals[1:] @ totals[1:] / len(totals[1:]) + variance)
             columns[name] = math.nan if nonfinite else value

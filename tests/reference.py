@@ -87,7 +87,7 @@ class Reference:
 MLP_BLOCKS = {"trunk": ["features_extractor.", "q_net.0", "q_net.2"], "head": ["q_net.4"]}
 
 
-def dqn_reference(model, rows, blocks=MLP_BLOCKS):
+def dqn_reference(model, rows, blocks=MLP_BLOCKS, optimizer=None):
     """`rows()` gives the transitions to measure on right now."""
     target = in_float64(model.q_net_target)
     normaliser = model.get_vec_normalize_env()
@@ -106,4 +106,4 @@ def dqn_reference(model, rows, blocks=MLP_BLOCKS):
         following = target(inputs(now.next_observations)).max(dim=1).values
         return tensors(rewards) + model.gamma * following * ~tensors(now.terminated)
 
-    return Reference(model.policy.optimizer, model.q_net, values, targets, blocks)
+    return Reference(optimizer or model.policy.optimizer, model.q_net, values, targets, blocks)

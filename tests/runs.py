@@ -51,7 +51,7 @@ class Every(BaseCallback):
         return True
 
 
-def small(algorithm=DQN, env="CartPole-v1", policy_kwargs=None, **overrides):
+def small(algorithm=DQN, env="CartPole-v1", policy_kwargs=None, policy=None, **overrides):
     settings = {"seed": 0, "device": "cpu", "learning_rate": 1e-3}
     if issubclass(algorithm, tuple(OFF_POLICY)):
         settings |= {"learning_starts": 20, "batch_size": 16, "buffer_size": 2_000, "train_freq": 2}
@@ -60,10 +60,10 @@ def small(algorithm=DQN, env="CartPole-v1", policy_kwargs=None, **overrides):
     if issubclass(algorithm, DQN | QRDQN):
         settings["target_update_interval"] = 50
     space = getattr(env, "observation_space", gymnasium.spaces.Discrete(1))
-    policy = "CnnPolicy" if len(space.shape or ()) == 3 else "MlpPolicy"
-    policy = "MultiInputPolicy" if isinstance(space, gymnasium.spaces.Dict) else policy
+    plain = "CnnPolicy" if len(space.shape or ()) == 3 else "MlpPolicy"
+    plain = "MultiInputPolicy" if isinstance(space, gymnasium.spaces.Dict) else plain
     policy_kwargs = {"net_arch": [16, 16]} | (policy_kwargs or {})
-    return algorithm(policy, env, policy_kwargs=policy_kwargs, **settings | overrides)
+    return algorithm(policy or plain, env, policy_kwargs=policy_kwargs, **settings | overrides)
 
 
 def random_transitions(env="CartPole-v1", count=200):

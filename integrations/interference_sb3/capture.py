@@ -15,12 +15,17 @@ from interference_monitor import Transitions, map_observations
 _PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
+def sync_calls(model: Any) -> int:
+    """Steps of the vector environment between two target syncs of DQN or QRDQN."""
+    return int(model.target_update_interval // model.n_envs or 1)
+
+
 def sync_counter(model: Any) -> Callable[[], Hashable]:
     """Counts the target syncs of DQN or QRDQN, by a number that survives reset and load."""
     package = type(model)._on_step.__module__.partition(".")[0]
     if package not in ("stable_baselines3", "sb3_contrib"):
         return lambda: 0  # A subclass keeps its own time. The monitor sees the target move.
-    return lambda: model._n_calls // (model.target_update_interval // model.n_envs or 1)
+    return lambda: model._n_calls // sync_calls(model)
 
 
 def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:

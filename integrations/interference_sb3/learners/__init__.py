@@ -4,13 +4,16 @@ from typing import Any
 
 from interference_sb3.learners.base import ModelLearner
 from interference_sb3.learners.critics import CrossQLearner, SACLearner, TD3Learner, TQCLearner
-from interference_sb3.learners.discrete import DQNLearner, QRDQNLearner
+from interference_sb3.learners.discrete import APILearner, DQNLearner, QRDQNLearner, StagedLearner
 from interference_sb3.learners.on_policy import TRPOLearner, ValueLearner
 
 __all__ = ["ModelLearner", "learner_for", "stock_class"]
 
 # By package and class name, so that sb3-contrib need not be installed.
 _LEARNERS: dict[tuple[str, str], type[ModelLearner]] = {
+    ("interference_sb3", "DQN"): StagedLearner,
+    ("interference_sb3", "FQI"): StagedLearner,
+    ("interference_sb3", "API"): APILearner,
     ("stable_baselines3", "DQN"): DQNLearner,
     ("stable_baselines3", "SAC"): SACLearner,
     ("stable_baselines3", "TD3"): TD3Learner,
@@ -38,7 +41,7 @@ def learner_for(model: Any) -> ModelLearner:
 
 def stock_class(model: Any) -> type:
     """The supported algorithm that `model` is an instance of."""
-    reason = f"its TD error is unknown. Use one of {', '.join(name for _, name in _LEARNERS)}"
+    reason = f"its TD error is unknown. Use one of {', '.join(sorted({n for _, n in _LEARNERS}))}"
     for cls in type(model).__mro__:
         key = _key(cls)
         if key in _LEARNERS:

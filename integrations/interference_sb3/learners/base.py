@@ -3,9 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from torch.optim import Optimizer
-
-from interference_monitor import InterferenceMonitor, Learner, Normaliser, StepHooks
+from interference_monitor import InterferenceMonitor, Learner, Normaliser, StepHooks, Steppable
 from interference_sb3.normalisation import NormalisationTracker
 
 
@@ -27,9 +25,9 @@ class ModelLearner(Learner):
         return float(self._discounter.gamma)
 
     @property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Steppable:
         """The one whose steps are the updates."""
-        optimizer: Optimizer = self.model.policy.optimizer
+        optimizer: Steppable = self.model.policy.optimizer
         return optimizer
 
     def normaliser(self) -> Normaliser | None:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Workload
+from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Steppable, Workload
 from interference_sb3.learners.base import ModelLearner, env_steps_per_update
 
 
@@ -24,8 +23,8 @@ class CriticLearner(ModelLearner):
         )
 
     @property
-    def optimizer(self) -> Optimizer:
-        optimizer: Optimizer = self.model.critic.optimizer
+    def optimizer(self) -> Steppable:
+        optimizer: Steppable = self.model.critic.optimizer
         return optimizer
 
     def forward(self, network: Any, batch: Batch) -> Outputs:

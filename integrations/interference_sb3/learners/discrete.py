@@ -1,10 +1,11 @@
-"""DQN and QRDQN."""
+"""DQN, QRDQN, and our DQN, FQI and API."""
 
 from typing import Any
 
 import torch
 
-from interference_monitor import Batch, Outputs, QLearner, Workload
+from interference_monitor import Batch, Outputs, QLearner, Steppable, Workload
+from interference_monitor.learning import Joint, OnlineAware
 from interference_sb3 import capture
 from interference_sb3.learners.base import ModelLearner, env_steps_per_update
 
@@ -48,3 +49,53 @@ class QRDQNLearner(DQNLearner):
             self.model.quantile_net_target,
             q_values=lambda network, observations: network(observations).mean(dim=1),
         )
+
+
+class StagedLearner(DQNLearner):
+    """Our DQN and FQI. An update is all the stages of the policy's rule, not each step."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        rule = model.update_rule
+        stages = rule.minibatches if isinstance(rule, OnlineAware) else 1 + (rule != Joint())
+        self.workload = Workload(
+            rows=4 * model.batch_size * rule.minibatches,
+            optimizers=0.45 * stages + 0.06 * rule.minibatches,
+            env_steps=0.7 * self.workload.env_steps,
+        )
+
+    @property
+    def optimizer(self) -> Steppable:
+        signals: Steppable = self.model.update_signals
+        return signals
+
+
+class APILearner(StagedLearner):
+    """The target bootstraps from the moving network, so only the next action is frozen."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.description = "r + gamma * Q(s', a') - Q(s, a), a' greedy under the frozen network"
+
+    def forward(self, network: Any, batch: Batch) -> Outputs:
+        now, following = batch.observations, batch.next_observations
+        if isinstance(now, dict) and isinstance(following, dict):
+            outputs: Outputs = network({key: torch.cat([now[key], following[key]]) for key in now})
+        else:
+            outputs = network(torch.cat([now, following]))  # type: ignore[list-item]
+        return outputs
+
+    def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Q(s, a), then Q(s', ·)."""
+        now, following = outputs.chunk(2, dim=1)
+        return torch.cat([super().values(now, batch), following], dim=2)
+
+    def freeze(self, target: Any, batch: Batch) -> torch.Tensor:
+        actions = target["value"](batch.next_observations).argmax(dim=1)
+        return torch.stack([batch.returns, batch.discounts, actions.to(batch.returns)], dim=1)
+
+    def errors(self, values: torch.Tensor, frozen: torch.Tensor) -> torch.Tensor:
+        returns, discounts, actions = frozen.split(1, dim=-1)
+        following = values.gather(-1, 1 + actions.long().expand(*values.shape[:-1], 1))
+        targets: torch.Tensor = returns + (discounts * following).masked_fill(discounts == 0, 0)
+        return targets - values[..., :1]

@@ -1,0 +1,104 @@
+"""The callback that tracks the greedy policy's return, and its falls from the best."""
+
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from interference_monitor import ForgettingLog, History, check_name, private_rngs, whole_number
+from interference_sb3 import capture
+from interference_sb3.rollouts import GreedyRollouts
+
+PAPER_EPISODES = 40
+
+
+class ForgettingCallback(BaseCallback):
+    """Evaluates the greedy policy at regular timesteps, on any SB3 model, and changes nothing.
+
+    Every evaluation starts from the same states, so that luck does not read as forgetting.
+
+    :param eval_env: an id, an environment, or an SB3 or Gymnasium vector environment, which is
+        fastest. It must not be the one used for training.
+    :param eval_freq: timesteps between evaluations, or None for each change of DQN's target.
+    :param discounted: discount returns by the model's gamma.
+    :param random_first_action: start each episode with one random action.
+    :param max_episode_steps: end an episode here at the latest.
+    """
+
+    def __init__(
+        self,
+        eval_env: Any,
+        *,
+        eval_freq: int | None = 2_000,
+        n_eval_episodes: int = 10,
+        discounted: bool = False,
+        random_first_action: bool = False,
+        max_episode_steps: int = 27_000,
+        name: str = "forgetting",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        check_name(name)
+        self._frequency = None if eval_freq is None else whole_number("eval_freq", eval_freq, 1)
+        self._max_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+        self._seed = whole_number("seed", seed, 0)
+        episodes = whole_number("n_eval_episodes", n_eval_episodes, 1, 100_000)
+        self._rollouts = GreedyRollouts(eval_env, episodes)
+        self._discounted, self._random_first, self._name = discounted, random_first_action, name
+        self._log = ForgettingLog(name)
+        self._evaluated: Any = None
+
+    @classmethod
+    def paper(cls, eval_env: Any, **overrides: Any) -> "ForgettingCallback":
+        """Each iteration: the discounted return of 40 episodes after a random first action."""
+        recipe: dict[str, Any] = {"eval_freq": None, "n_eval_episodes": PAPER_EPISODES}
+        recipe |= {"discounted": True, "random_first_action": True}
+        return cls(eval_env, **recipe | overrides)
+
+    @property
+    def history(self) -> History:
+        """Its `evaluations` has `timestep`, `return`, `stderr/return`, `forgetting` and `tail`."""
+        return self._log.history
+
+    @property
+    def forgetting(self) -> float | None:
+        """The mean of the worst 10% of iteration forgetting; None before two evaluations."""
+        return self._log.tail_mean
+
+    def _on_training_start(self) -> None:
+        model: Any = self.model
+        if self.parent is not None:
+            raise ValueError("Pass ForgettingCallback to `learn` itself, and set its `eval_freq`.")
+        self._rollouts.check(model)
+        if self._frequency is None and not hasattr(model, "exploration_rate"):
+            raise ValueError(f"{type(model).__name__} has no iterations. Set `eval_freq`.")
+        self._period = self._frequency or capture.sync_calls(model) * model.n_envs
+        if model is not self._evaluated:
+            self._log, self._evaluated = ForgettingLog(self._name), model
+        self._log.start(*capture.log_destination(model), model.num_timesteps)
+        self._due = (model.num_timesteps // self._period + 1) * self._period
+
+    def _on_step(self) -> bool:
+        # One step late, when the updates and the target sync of the due timestep are done.
+        self._evaluate_if_due(self.num_timesteps - self.training_env.num_envs)
+        return True
+
+    def _on_training_end(self) -> None:
+        self._evaluate_if_due(self.model.num_timesteps)
+
+    def _evaluate_if_due(self, timestep: int) -> None:
+        if timestep < self._due:
+            return
+        model: Any = self.model
+        timestep -= timestep % self._period
+        self._due = timestep + self._period
+        modes = [(module, module.training) for module in model.policy.modules()]
+        gamma = model.gamma if self._discounted else 1.0
+        try:
+            with private_rngs(model.device, self._seed):
+                returns = self._rollouts.returns(
+                    model, self._seed, gamma, self._random_first, self._max_steps
+                )
+        finally:
+            for module, mode in modes:
+                module.training = mode
+        self._log.add(timestep, returns)

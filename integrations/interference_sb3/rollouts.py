@@ -1,0 +1,124 @@
+"""Greedy episodes on an evaluation environment, many at once."""
+
+import copy
+import inspect
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+
+class GreedyRollouts:
+    """Takes the first episode of each sub-environment in each round, so long ones count fully."""
+
+    def __init__(self, env: Any, episodes: int) -> None:
+        if isinstance(env, str):
+            env = gymnasium.make_vec(env, episodes)
+        elif isinstance(env, gymnasium.Env):
+            env = DummyVecEnv([lambda single=env: single])  # type: ignore[misc]
+        if not isinstance(env, VecEnv | VectorEnv):
+            raise TypeError(
+                "`eval_env` must be an environment id, a Gymnasium environment, or an SB3 or "
+                f"Gymnasium vector environment, but is a {type(env).__name__}."
+            )
+        self._env: Any = env
+        self._episodes = episodes
+        self._is_sb3 = isinstance(env, VecEnv)
+        self._normaliser = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+        self._actions = getattr(env, "action_space" if self._is_sb3 else "single_action_space")
+
+    def check(self, model: Any) -> None:
+        """Refuse an environment that is the model's own, or that does not fit it."""
+        if not _instances(self._env).isdisjoint(_instances(model.get_env())):
+            raise ValueError("`eval_env` is the training environment. Make a separate one.")
+        space = self._env.observation_space if self._is_sb3 else self._env.single_observation_space
+        if self._actions != model.action_space or _sizes(space) != _sizes(model.observation_space):
+            raise ValueError(
+                f"`eval_env` has the spaces {space} and {self._actions}, but the model has "
+                f"{model.observation_space} and {model.action_space}. Wrap both in the same way."
+            )
+        training = model.get_vec_normalize_env()
+        if self._normaliser is not None and training is None:
+            raise ValueError(
+                "`eval_env` has a VecNormalize, but the training environment has none."
+            )
+        if (
+            self._normaliser is None
+            and training
+            and training.observation_space.shape != space.shape
+        ):
+            raise ValueError("`eval_env` needs a VecNormalize in the same place as in training.")
+
+    def returns(
+        self, model: Any, seed: int, gamma: float, random_first: bool, max_steps: int
+    ) -> np.ndarray:
+        """One discounted return per episode. The same seed starts the same episodes."""
+        training = model.get_vec_normalize_env()
+        if self._normaliser is not None:
+            self._normaliser.training = False
+            for setting in ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon"):
+                setattr(self._normaliser, setting, copy.deepcopy(getattr(training, setting, None)))
+        first_actions = copy.deepcopy(self._actions)
+        first_actions.seed(seed)
+        masked = "action_masks" in inspect.signature(model.predict).parameters
+        count, returns = self._env.num_envs, []
+        for first in range(0, self._episodes, count):
+            observations, state = self._reset(seed + first), None
+            totals, running = np.zeros(count), np.arange(first, first + count) < self._episodes
+            for step in range(max_steps):
+                if training is not None and self._normaliser is None:
+                    observations = training.normalize_obs(observations)
+                options = {"action_masks": self._action_masks()} if masked else {}
+                actions, state = model.predict(observations, state, deterministic=True, **options)
+                if random_first and not step:
+                    actions = _random_actions(first_actions, count, options.get("action_masks"))
+                observations, rewards, done = self._step(actions)
+                totals += np.where(running, gamma**step * rewards, 0)
+                running &= ~done
+                if not running.any():
+                    break
+            returns.append(totals)
+        return np.concatenate(returns)[: self._episodes]
+
+    def _reset(self, seed: int) -> Any:
+        if self._is_sb3:
+            self._env.seed(seed)
+            return self._env.reset()
+        return self._env.reset(seed=seed)[0]
+
+    def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+        if self._is_sb3:
+            observations, rewards, done, _ = self._env.step(actions)
+            raw = rewards if self._normaliser is None else self._normaliser.get_original_reward()
+            return observations, raw, done
+        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+        done = terminated | truncated
+        if done.any() and self._env.metadata.get("autoreset_mode") is AutoresetMode.DISABLED:
+            observations, _ = self._env.reset(options={"reset_mask": done})
+        return observations, rewards, done
+
+    def _action_masks(self) -> np.ndarray:
+        call = self._env.env_method if self._is_sb3 else self._env.unwrapped.call
+        return np.stack(call("action_masks"))
+
+
+def _random_actions(space: Any, count: int, masks: np.ndarray | None) -> np.ndarray:
+    if masks is None:
+        return np.array([space.sample() for _ in range(count)])
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return np.array([space.sample(mask.astype(np.int8)) for mask in masks])
+    raise ValueError("A random first action with masks needs a Discrete action space.")
+
+
+def _instances(env: Any) -> set[int]:
+    inner = env.unwrapped
+    return {id(inner), *(id(single.unwrapped) for single in getattr(inner, "envs", []))}
+
+
+def _sizes(space: Any) -> Any:
+    """Shapes, whichever axis holds an image's channels."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _sizes(part) for key, part in space.items()}
+    return sorted(space.shape), getattr(space, "n", None)

@@ -1,0 +1,32 @@
+"""RL Zoo with our algorithms added: `python -m interference_sb3.zoo train --algo fqi ...`.
+
+`--algo dqn` stays SB3's; ours is `fast_dqn`. Without `-c`, the algorithm's own defaults apply.
+"""
+
+import sys
+from importlib import import_module
+
+from interference_sb3.algorithms import API, DQN, FQI
+
+ALGORITHMS = {"fast_dqn": DQN, "fqi": FQI, "api": API}
+
+hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 80_000}}
+
+
+def main(arguments: list[str]) -> None:
+    try:
+        zoo = import_module("rl_zoo3")
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"{error}. Install interference-monitor's `zoo` extra.") from error
+    if arguments[:1] not in (["train"], ["enjoy"]):
+        raise SystemExit("Usage: python -m interference_sb3.zoo {train,enjoy} [RL Zoo's options]")
+    command, *options = arguments
+    zoo.ALGOS.update(ALGORITHMS)
+    if command == "train" and any(o.removeprefix("--algo=") in ALGORITHMS for o in options):
+        options = ["--conf-file", "interference_sb3.zoo", *options]  # A later one wins.
+    sys.argv[1:] = options
+    getattr(import_module(f"rl_zoo3.{command}"), command)()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

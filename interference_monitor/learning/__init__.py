@@ -1,0 +1,25 @@
+"""Update rules for a Q-network, on plain torch modules."""
+
+from interference_monitor.learning.problem import Bootstrap, Minibatch, Problem
+from interference_monitor.learning.stages import (
+    OML,
+    ORL,
+    SRNN,
+    Joint,
+    OnlineAware,
+    UpdateRule,
+    sparsity_penalty,
+)
+
+__all__ = [
+    "OML",
+    "ORL",
+    "SRNN",
+    "Bootstrap",
+    "Joint",
+    "Minibatch",
+    "OnlineAware",
+    "Problem",
+    "UpdateRule",
+    "sparsity_penalty",
+]
