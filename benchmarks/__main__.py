@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import algorithms, cost, growth, learning, precision
+from benchmarks import algorithms, cost, findings, growth, learning, precision, report
 from benchmarks.workloads import WORKLOADS
 
 PARTS = {
@@ -12,6 +12,8 @@ PARTS = {
     "algorithms": algorithms.run,
     "learning": learning.check_defaults,
     "sweep": learning.sweep,
+    "findings": findings.run,
+    "report": report.run,
 }
 
 if __name__ == "__main__":

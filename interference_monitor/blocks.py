@@ -47,7 +47,7 @@ def check_spec(spec: object) -> None:
 
 def partition(spec: BlockSpec, replica: Replica, structure: Structure) -> Blocks:
     """Split the tensors that the value depends on."""
-    layers = {number: _layer(replica.names[number]) for number in structure.used}
+    layers = {number: layer_of(replica.names[number]) for number in structure.used}
     if spec == "layers":
         labels = layers
     elif spec == "head":
@@ -68,13 +68,13 @@ def partition(spec: BlockSpec, replica: Replica, structure: Structure) -> Blocks
     return Blocks(
         names,
         [
-            positions.get(labels.get(number) or label_of_layer.get(_layer(name), ""), 0)
+            positions.get(labels.get(number) or label_of_layer.get(layer_of(name), ""), 0)
             for number, name in enumerate(replica.names)
         ],
     )
 
 
-def _layer(tensor_name: str) -> str:
+def layer_of(tensor_name: str) -> str:
     """The module that owns a tensor, seeing through `torch.nn.utils.parametrize`."""
     owner, reparametrised, _ = tensor_name.partition(".parametrizations.")
     return owner if reparametrised else tensor_name.rpartition(".")[0] or tensor_name

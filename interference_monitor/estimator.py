@@ -1,7 +1,6 @@
 """From saved weights and a probe to the accuracy change of each update."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress, groupby
 from typing import Any
@@ -10,13 +9,16 @@ import numpy as np
 import torch
 
 from interference_monitor import measures
-from interference_monitor.blocks import BlockSpec, partition
+from interference_monitor.blocks import partition
+from interference_monitor.companions import Companions, error_split
 from interference_monitor.evaluator import Evaluator
+from interference_monitor.measurements import Measurements, worst_of
 from interference_monitor.probe import Probe, ProbeSampler, whole_probe
 from interference_monitor.randomness import draws_random_numbers, private_torch_rng
 from interference_monitor.replica import Replica
 from interference_monitor.reservoir import Reservoir
 from interference_monitor.schedule import CostModel, Sizes, count_flops
+from interference_monitor.settings import Settings
 from interference_monitor.snapshots import Update, snapshots_for
 from interference_monitor.structure import trace
 from interference_monitor.td import Batch, Learner
@@ -28,41 +30,15 @@ _MAX_PASS_ROWS = 4096
 _MAX_PASS_BYTES = 2_000_000
 
 
-@dataclass(frozen=True)
-class Spread:
-    """How one update changed each row: `changes` is (blocks, rows), `weights` is (rows,)."""
-
-    accuracy_change: float
-    changes: np.ndarray
-    weights: np.ndarray
-
-
-@dataclass(frozen=True)
-class Measurements:
-    """Means over past transitions. The last axis holds the estimate, then a probe's deviations.
-
-    An update during which anything was not finite is NaN throughout.
-    """
-
-    updates: Sequence[Update]
-    blocks: np.ndarray
-    """Accuracy change, shape (blocks, updates, 1 + deviations)."""
-    squared_error: np.ndarray
-    value: np.ndarray
-    worst: Spread | None
-    target_moved: bool
-    """Whether the target changed between two updates of one iteration."""
-
-
 class Estimator:
     """Holds the private copies and snapshots of one learner."""
 
     def __init__(
-        self, learner: Learner, blocks: BlockSpec, sample: Transitions, probe_rows: int
+        self, learner: Learner, settings: Settings, sample: Transitions, probe_rows: int
     ) -> None:
         # Once glibc has freed a block this large, it keeps smaller ones and spares us page faults.
         np.empty(_TEMPORARY_BYTES, dtype=np.uint8)
-        self._learner = learner
+        self._learner, self._settings = learner, settings
         self._network, self._target = Replica(learner.network), Replica(learner.target)
         self._like = next(t for t in self._network.tensors if t.is_floating_point())
         self._pass_rows = max(
@@ -78,10 +54,11 @@ class Estimator:
                     "noise would read as interference. Draw noise only if `self.training`."
                 )
             structure = trace(forward, self._network.tensors)
-            split = partition(blocks, self._network, structure)
+            split = partition(settings.blocks, self._network, structure)
             self.block_names = split.names
             self._late_tensors = np.flatnonzero(split.of_tensor).tolist()
             self._evaluator = Evaluator(learner, self._network, structure, split)
+            self._companions = Companions(learner, self._network, self.snapshots, structure)
             self.cost_model = CostModel(self._sizes(batch), learner.workload)
 
     def measure(
@@ -89,6 +66,7 @@ class Estimator:
         updates: Sequence[Update],
         source: Transitions | tuple[Reservoir, ProbeSampler],
         seed: int,
+        with_companions: bool,
     ) -> Measurements:
         """Evaluate the saved `updates`, on a fixed set or on rows drawn from a reservoir."""
         self._network.follow_attributes()
@@ -96,36 +74,69 @@ class Estimator:
         same_start, same_target = self.snapshots.finish(len(updates), self._late_tensors)
         self._target_rows = np.maximum.accumulate(np.arange(len(updates)) * ~same_target)
         with torch.no_grad(), private_torch_rng(self._network.device, seed):
-            if isinstance(source, Transitions):
-                probe = whole_probe(source)
+            reservoir, sampler = (None, None) if isinstance(source, Transitions) else source
+            if reservoir is None or sampler is None:
+                probe = whole_probe(source)  # type: ignore[arg-type]
             else:
-                reservoir, sampler = source
                 score = partial(self._score, updates)
                 probe = sampler.draw(reservoir.rows, reservoir.settled, len(updates), score)
             values, frozen = self._evaluate(updates, probe.rows, same_start, same_target)
-        iterations = np.array([update.iteration for update in updates])
-        moved = bool((~same_target[1:] & (np.diff(iterations) == 0)).any())
+            errors = self._learner.errors(values, frozen)
+            if sampler is not None:
+                middle = errors[0, len(updates) // 2].mean(dim=1).numpy()
+                sampler.learn(probe.rows, middle, probe.weights[:, 0].numpy())
+            signals = {}
+            if with_companions and self._settings.companions:
+                signals = self._signals(updates, probe, errors[0], reservoir)
+            if self._settings.gradient_alignment:
+                signals |= self._alignment(updates, probe)
 
-        errors = self._learner.errors(values, frozen)
-        by_row = errors.new_empty(len(errors) + 1, *errors.shape[1:])
-        by_row[:-2] = measures.accuracy_change(errors[:-1], errors[1:])
-        by_row[-2], by_row[-1] = errors[0].square(), values[0, ..., : errors.shape[3]]
-        by_row = by_row.squeeze(3) if by_row.shape[3] == 1 else by_row.mean(dim=3)
+        by_row = _by_row(errors, values)
         # Q is large beside its spread. Around its mean, the weights' own noise cancels.
         centre = by_row[-1] @ probe.weights[:, 0] / probe.weights[:, 0].sum()
         by_row[-1] -= centre[:, None]
         scale = np.ones(len(updates))
-        if not isinstance(source, Transitions):
-            middle = errors[0, len(updates) // 2].mean(dim=1).numpy()
-            sampler.learn(probe.rows, middle, probe.weights[:, 0].numpy())
+        if reservoir is not None:
             scale = _leave_out_the_future(by_row, updates, reservoir, probe)
         means = (by_row @ probe.weights).numpy() * scale[:, None]
         means[-1, :, 0] += centre.numpy()
         means[:, ~np.isfinite(means).all(axis=(0, 2))] = np.nan
-        worst = _worst(means[:-2, :, 0].sum(axis=0), by_row[:-2], probe)
-        covered = scale > 0
-        updates, means = list(compress(updates, covered)), means[:, covered]
-        return Measurements(updates, means[:-2], means[-2], means[-1], worst, moved)
+        worst = worst_of(updates, means[:-2, :, 0], by_row[:-2].numpy(), probe)
+        iterations = np.array([update.iteration for update in updates])
+        moved = bool((~same_target[1:] & (np.diff(iterations) == 0)).any())
+        updates, means = list(compress(updates, scale > 0)), means[:, scale > 0]
+        return Measurements(updates, means[:-2], means[-2], means[-1], worst, moved, signals)
+
+    def _signals(
+        self,
+        updates: Sequence[Update],
+        probe: Probe,
+        errors: torch.Tensor,
+        reservoir: Reservoir | None,
+    ) -> dict[str, float]:
+        """The companions of the saved updates, whose TD errors are `errors`."""
+        last, companions = updates[-1], self._companions
+        batches = self._weighted_batches(probe, last)
+        signals = error_split(errors, probe) | companions.network_signals(len(updates), batches)
+        if reservoir is not None:  # Another task's rewards would say nothing of this Q.
+            target = self._target_of(len(updates) - 1)
+            signals |= companions.value_bounds(reservoir.rows, last, target)
+        return signals
+
+    def _alignment(self, updates: Sequence[Update], probe: Probe) -> dict[str, float]:
+        products = [
+            self._companions.alignment(
+                row, self._target_of(row), self._weighted_batches(probe, update)
+            )
+            for row, update in enumerate(updates)
+        ]
+        change, cosine = np.mean(products, axis=0)
+        return {"first_order_change": change, "gradient_cosine": cosine}
+
+    def _weighted_batches(self, probe: Probe, update: Update) -> list[tuple[Batch, torch.Tensor]]:
+        weights = (probe.weights[:, 0] / probe.weights[:, 0].sum()).to(self._like)
+        batches = self._batches(probe.rows, update)
+        return list(zip(batches, weights.split(self._pass_rows), strict=True))
 
     def _evaluate(
         self,
@@ -141,7 +152,7 @@ class Estimator:
         for _, alike in groupby(updates, key=lambda update: (update.gamma, update.normaliser)):
             span = range(first, first + len(list(alike)))
             if same_start[first]:  # New inputs need the start's values anew, so all its weights.
-                self.snapshots.before.rows[first] = self.snapshots.after.rows[first - 1]
+                self.snapshots.before.rows[first] = self.snapshots.start_of(first)
             same_inputs[first] = same_start[first] = False
             new_target = [t for t in span if not (same_target[t] and same_inputs[t])]
             new_start = [t for t in span if not same_start[t]]
@@ -229,11 +240,12 @@ def _leave_out_the_future(
     return np.where(future.all(axis=1), 0, len(arrivals) / np.maximum(past_rows, 1))
 
 
-def _worst(totals: np.ndarray, changes: torch.Tensor, probe: Probe) -> Spread | None:
-    if np.isnan(totals).all():
-        return None
-    worst = int(np.nanargmax(totals))
-    return Spread(totals[worst], changes[:, worst].numpy().copy(), probe.weights[:, 0].numpy())
+def _by_row(errors: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Each block's accuracy change, the squared error and Q, as (blocks + 2, updates, rows)."""
+    by_row = errors.new_empty(len(errors) + 1, *errors.shape[1:])
+    by_row[:-2] = measures.accuracy_change(errors[:-1], errors[1:])
+    by_row[-2], by_row[-1] = errors[0].square(), values[0, ..., : errors.shape[3]]
+    return by_row.squeeze(3) if by_row.shape[3] == 1 else by_row.mean(dim=3)
 
 
 def _join(parts: list[torch.Tensor], dim: int) -> torch.Tensor:

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from interference_monitor.estimator import Measurements
+from interference_monitor.measurements import Measurements
 from interference_monitor.measures import pointwise_interference
 from interference_monitor.sampling import UpdateSample
 
 MIN_ITERATION = 20
 FIXED_ITERATION = 200
+WORST_UPDATES = 5
 
 
 @dataclass
@@ -21,12 +23,15 @@ class RunInfo:
     """Block names, input side first."""
     td_error: str = ""
     rows: str = ""
+    setup: dict[str, str] = field(default_factory=dict)
+    """The algorithm, task and settings. Runs that agree in it are seeds of one experiment."""
     notes: list[str] = field(default_factory=list)
     timestep: int = 0
     updates: int = 0
     """Gradient steps taken, measured or not."""
     longest_iteration: int = 0
     """The most updates between two changes of the target; 0 if it moves all the time."""
+    diverged: bool = False
     monitor_seconds: float = 0.0
     total_seconds: float = 0.0
 
@@ -53,6 +58,8 @@ class History:
         self._packed = bytearray()
         self._windows: list[dict[str, float]] = []
         self._evaluations: list[dict[str, float]] = []
+        self.worst_updates: list[dict[str, Any]] = []
+        """The most harmful updates, worst first and at most one from each window."""
 
     @property
     def nbytes(self) -> int:
@@ -93,10 +100,12 @@ class History:
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
         stops = np.append(starts, len(rows))[1:]
         tails, means = np.empty((2, len(starts)))
-        for index, span in enumerate(map(slice, starts, stops)):
-            sample, values = UpdateSample(rows["update"][span], rows["one_in"][span]), harm[span]
-            tails[index] = sample.tail_mean(values).weights @ values
-            means[index] = sample.mean(values).weights @ values
+        for length in np.unique(stops - starts):  # Iterations of one length go together.
+            alike = np.flatnonzero(stops - starts == length)
+            spans = starts[alike, None] + np.arange(length)
+            sample, values = UpdateSample(rows["update"][spans], rows["one_in"][spans]), harm[spans]
+            tails[alike] = (sample.tail_mean(values).weights * values).sum(axis=1)
+            means[alike] = (sample.mean(values).weights * values).sum(axis=1)
         return {
             "update": rows["update"][stops - 1],
             "timestep": rows["timestep"][stops - 1],
@@ -124,6 +133,11 @@ class History:
 
     def add_window(self, columns: dict[str, float]) -> None:
         self._windows.append(columns)
+
+    def add_worst(self, update: dict[str, Any]) -> None:
+        self.worst_updates.append(update)
+        self.worst_updates.sort(key=lambda worst: -worst["interference"])
+        del self.worst_updates[WORST_UPDATES:]
 
     def add_evaluation(self, columns: dict[str, float]) -> None:
         self._evaluations.append(columns)

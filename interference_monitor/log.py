@@ -1,20 +1,24 @@
 """Gathers measurements into windows and hands them to the history, the record and TensorBoard."""
 
+import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.estimator import Measurements
 from interference_monitor.history import History, pack
+from interference_monitor.measurements import Measurements
 from interference_monitor.record import RecordWriter
-from interference_monitor.tensorboard import write_window
-from interference_monitor.windows import WindowSummariser
+from interference_monitor.tensorboard import write_text, write_window
+from interference_monitor.windows import WindowSummariser, divergence_in
+
+_LOGGER = logging.getLogger("interference_monitor")
 
 
 class Output:
@@ -50,6 +54,7 @@ class Log:
         self._summarise = WindowSummariser()
         self._parts: list[Measurements] = []
         self._rows: list[np.ndarray] = []
+        self._returns: list[float] = []
         self.window_end: float = math.inf
 
     def open_window(self, step: int) -> None:
@@ -62,6 +67,9 @@ class Log:
             self._rows.append(rows)
             self._parts.append(measured)
 
+    def add_return(self, episode_return: float) -> None:
+        self._returns.append(episode_return)
+
     def close_window(self, step: int) -> None:
         """Write the open window at its end, or at `step` if training stopped before that."""
         parts, rows, step = self._parts, self._rows, int(min(step, self.window_end))
@@ -70,16 +78,33 @@ class Log:
             return
         blocks = self._history.info.blocks
         window = self._summarise(step, parts, blocks)
+        if self._returns:
+            window.columns["return"], self._returns = fmean(self._returns), []
         self._history.add_window(window.columns)
+        worst = window.worst.describe(blocks) if window.worst else None
+        if worst:
+            self._history.add_worst(worst)
+        self._announce_divergence(window.columns)
         output = self._output
         with output.writing():
             if output.record:
-                output.record.write(np.concatenate(rows), window.columns)
+                output.record.write(np.concatenate(rows), window.columns, worst)
             if output.writer:
                 write_window(output.writer, output.name, blocks, window)
 
-    def close(self, step: int) -> None:
+    def close(self, step: int, summarise: Callable[[], object]) -> None:
         self.close_window(step)
-        with self._output.writing():
-            if self._output.record:
-                self._output.record.write_totals()
+        output = self._output
+        with output.writing():
+            if output.record:
+                output.record.write_totals()
+            if output.writer:
+                write_text(output.writer, f"{output.name}/summary", str(summarise()), step)
+
+    def _announce_divergence(self, columns: dict[str, float]) -> None:
+        """Through `logging`, which unlike a warning cannot be turned into an error."""
+        info = self._history.info
+        if not info.diverged and (evidence := divergence_in(columns)):
+            info.diverged = True
+            message = "%s: divergence by timestep %d: %s Training goes on."
+            _LOGGER.warning(message, self._output.name, columns["timestep"], evidence)

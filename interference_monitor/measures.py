@@ -40,13 +40,8 @@ def update_interference(changes: ArrayLike) -> float:
     return float(pointwise_interference(np.mean(np.asarray(changes, dtype=np.float64))))
 
 
-def tail_size(count: int) -> int:
-    """How many of `count` values make up the tail: the largest tenth, rounded up."""
-    return math.ceil(count / TAIL_ONE_IN)
-
-
 def tail_mean(values: ArrayLike) -> float:
-    """The mean of the largest tenth; NaN if there are no values or one of them is NaN.
+    """The mean of the largest ⌈n/10⌉ values; NaN if there are none or one of them is NaN.
 
     Over an iteration's updates this is iteration interference, and over those, interference
     across iterations. The paper's E[X | X ≥ 90th percentile] would turn into the plain mean
@@ -56,7 +51,8 @@ def tail_mean(values: ArrayLike) -> float:
     3.0
     """
     ordered = np.sort(np.asarray(values, dtype=np.float64))  # NaN sorts last, into the tail
-    return float(ordered[-tail_size(len(ordered)) :].mean()) if len(ordered) else math.nan
+    size = math.ceil(len(ordered) / TAIL_ONE_IN)
+    return float(ordered[-size:].mean()) if size else math.nan
 
 
 def iteration_forgetting(performances: ArrayLike) -> np.ndarray:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from interference_monitor import probe
-from interference_monitor.estimator import Estimator, Measurements
+from interference_monitor.estimator import Estimator
+from interference_monitor.measurements import Measurements
 from interference_monitor.past import Past
 from interference_monitor.schedule import Schedule
 from interference_monitor.settings import Settings
@@ -23,6 +24,10 @@ _MAX_GROWTH = 1.5
 _LONG_REST = 1_000
 _JOLT_UPDATES = 64
 _JOLT_ROWS = 512
+# A past this short is measured whole.
+_SHORT_PAST = 1_024
+# Images make do with the fewest rows, which leaves time for more updates.
+_MAX_PROBE_BYTES = 8_000_000
 
 
 class Meter:
@@ -48,6 +53,7 @@ class Meter:
         self._schedule = Schedule(schedule_rng)
         self.past = Past(settings.reservoir_size, self._past_rng)
         self.estimator: Estimator | None = None
+        self.wants_companions = True
         self._saved: list[Update] = []
         self._open: Update | None = None
         self._last_was_saved = False
@@ -69,9 +75,13 @@ class Meter:
     def prepare(self, sample: Transitions | None = None) -> Estimator:
         """Copy and check the learner's networks, on `sample` or else on a real row."""
         sample = self._eval_set or sample or self.past.sample(1).rows
-        self.estimator = Estimator(
-            self.learner, self._settings.blocks, sample[:1], self._row_choices[0]
-        )
+        if self._may_enlarge and sample[:1].nbytes * _SHORT_PAST > _MAX_PROBE_BYTES:
+            self._row_choices, self._may_enlarge, self._jolt = (
+                self._row_choices[-1:],
+                False,
+                range(0),
+            )
+        self.estimator = Estimator(self.learner, self._settings, sample[:1], self._row_choices[0])
         self._plan(self.estimator)
         return self.estimator
 
@@ -137,8 +147,12 @@ class Meter:
             return
         if saved[0].number in self._jolt and saved[0].one_in == 1:
             self._sampler.size = _JOLT_ROWS
+        if self._may_enlarge and saved[-1].transitions <= _SHORT_PAST:
+            self._sampler.size = _SHORT_PAST
         source = self._eval_set or (self.past.sample(saved[-1].transitions), self._sampler)
-        measured = self.estimator.measure(saved, source, int(self._noise_rng.integers(2**63)))
+        seed = int(self._noise_rng.integers(2**63))
+        measured = self.estimator.measure(saved, source, seed, self.wants_companions)
+        self.wants_companions = False
         if self._open is not None:
             self.estimator.snapshots.move_start_to_front(len(saved))
         self._plan(self.estimator)

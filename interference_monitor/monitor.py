@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.estimator import Measurements
 from interference_monitor.history import History
 from interference_monitor.hooks import StepHooks
 from interference_monitor.log import Log, Output
+from interference_monitor.measurements import Measurements
 from interference_monitor.meter import Meter
 from interference_monitor.reservoir import Fetch
 from interference_monitor.settings import Settings, paper_recipe
@@ -39,8 +39,7 @@ class InterferenceMonitor:
     :param log_dir: a folder for the run record, and for events if there is no `writer`.
     :param writer: the run's TensorBoard writer. The record goes beside its events.
     :param x_axis: what windows count. Choose "update" where no environment is stepped.
-    :param settings: `reservoir_size`, `probe_size`, `measure_every`, `blocks`, `eval_set`,
-        `window`, `name` and `seed`, as for `InterferenceCallback`.
+    :param settings: the options of `InterferenceCallback`, such as `blocks` and `eval_set`.
     """
 
     def __init__(
@@ -62,6 +61,8 @@ class InterferenceMonitor:
         self._target_moves_unmarked = self._failed = False
         self._log: Log | None = None
         self._own_writer = None
+        self.summarise: Callable[[], object] = self.summary
+        """What goes to TensorBoard's text tab. An integration may know more than `summary`."""
         if writer is None and log_dir is not None:
             writer = self._own_writer = SummaryWriter(os.fspath(log_dir))
         self.start(learner, folder=log_dir, writer=writer, x_axis=x_axis)
@@ -83,6 +84,11 @@ class InterferenceMonitor:
         if self._meter.past.is_backed_up:
             self.read_offers()
         self.advance(self._info.timestep + count)
+
+    def observe_return(self, episode_return: float) -> None:
+        """Note the return of a finished episode. Optional; collapse is judged by these."""
+        if self._log is not None:
+            self._log.add_return(float(episode_return))
 
     def attach(self, optimizer: Optimizer) -> "InterferenceMonitor":
         """Take every step of `optimizer` as an update, until `close`. Returns the monitor."""
@@ -138,7 +144,7 @@ class InterferenceMonitor:
         self._measure_saved()
         self._meter.release()
         if self._log is not None:
-            self._log.close(self._step)
+            self._log.close(self._step, self.summarise)
             self._log = None
         if self._own_writer is not None:
             self._own_writer.close()
@@ -165,7 +171,7 @@ class InterferenceMonitor:
             raise ValueError(f'`x_axis` must be "timestep" or "update", but is {x_axis!r}.')
         if self._log is not None:
             self.close()
-        self._meter.learner = learner
+        self._meter.learner, self._meter.wants_companions = learner, True
         self._by_timestep, self._failed = x_axis == "timestep", False
         self._info.timestep = timestep
         if sample is not None or self._meter.has_rows:
@@ -280,6 +286,7 @@ class InterferenceMonitor:
         self._measure_saved()
         began = perf_counter()
         log.close_window(self._step)
+        self._meter.wants_companions = True
         self._info.monitor_seconds += perf_counter() - began
 
 

@@ -18,7 +18,7 @@ from interference_monitor.transitions import Transitions
 Scorer: TypeAlias = Callable[[Transitions], tuple[np.ndarray, np.ndarray]]
 
 # The later choices serve where they let every update be measured.
-DEFAULT_ROWS = (256, 192, 128)
+DEFAULT_ROWS = (384, 256, 192, 128)
 REPLICATES = 24
 _MAX_CANDIDATES_PER_ROW = 16
 _UPDATES_PER_CANDIDATE = 6
@@ -78,16 +78,18 @@ class ProbeSampler:
         """A probe for `updates` updates from `pool`, a uniform sample of `population` rows."""
         indices, first = self._draw_by_kind(pool, candidate_count(self.size, updates))
         rows = pool if len(indices) == len(pool) <= self.size else pool[indices]
-        second = np.ones(len(rows))
+        second, gain = np.ones(len(rows)), 1.0
         if len(rows) > self.size:
-            kept, second = self._draw_by_score(rows, first, score)
+            errors, moves = map(_finite, score(rows))
+            gain = _gain_of_even_spacing(errors * moves, first)
+            kept, second = self._draw_by_score(rows, first, errors, moves)
             rows, indices, first = rows[kept], indices[kept], first[kept]
         weights = 1 / (len(pool) * first * second)
         # Rounds before the last leave rows to vary around a mean: of all rows, then of their kind.
         pooled = first * second * (1 - len(pool) / population)
         deviations = (
             self._scatter(weights, pooled, np.zeros(len(rows), dtype=np.uint8))
-            + self._scatter(weights, second * (1 - first), _kinds(rows))
+            + self._scatter(weights, gain * second * (1 - first), _kinds(rows))
             + self._contrasts(weights, second)
         )
         return Probe(rows, indices, torch.from_numpy(np.column_stack([weights, deviations])))
@@ -113,10 +115,9 @@ class ProbeSampler:
         return draw_systematic(scores, count, np.argsort(kinds, kind="stable"), self._rng)
 
     def _draw_by_score(
-        self, rows: Transitions, chances: np.ndarray, score: Scorer
+        self, rows: Transitions, chances: np.ndarray, errors: np.ndarray, moves: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The second round favours large errors and puts rows that change alike side by side."""
-        errors, moves = map(_finite, score(rows))
         scores = _with_floor(np.abs(errors), 1 / chances) / chances
         order = np.argsort(errors)
         if rows.actions.dtype.kind in "iu" and rows.actions.size == len(rows):
@@ -169,9 +170,17 @@ def _kinds(rows: Transitions) -> np.ndarray:
     return kinds
 
 
+def _gain_of_even_spacing(changes: np.ndarray, chances: np.ndarray) -> float:
+    """The first round's variance over a random draw's: rows close in time tend to be alike."""
+    commonest = changes[chances == np.median(chances)]
+    if len(commonest) < 2 or not 0 < commonest.var() < np.inf:
+        return 1.0
+    return float(min(1, np.square(np.diff(commonest)).mean() / 2 / commonest.var()))
+
+
 def _with_floor(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Errors plus half their mean: a row that fits well now can still be harmed next."""
-    floor = errors @ weights / weights.sum() / 2
+    """Errors plus their mean: a row that fits well now can still be harmed next."""
+    floor = errors @ weights / weights.sum()
     return errors + floor if floor > 0 else np.ones(len(errors))
 
 

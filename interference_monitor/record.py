@@ -6,7 +6,8 @@ import json
 import math
 import os
 import re
-from dataclasses import asdict, replace
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from interference_monitor.history import History, RunInfo, row_type
 FORMAT = "interference-monitor record"
 VERSION = 1
 
+_FILE_NAME = re.compile(r"([\w-]+)\.(\d+)\.jsonl")
+
 
 class RecordWriter:
     """Appends to a file of its own, so nothing that is already in the folder can be harmed."""
@@ -24,6 +27,7 @@ class RecordWriter:
     def __init__(self, folder: Path, name: str, info: RunInfo) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._info = info
+        self._written: dict[str, Any] = {}
         for part in itertools.count(max(_parts(folder, name), default=0) + 1):
             self.path = folder / f"{name}.{part}.jsonl"
             try:
@@ -31,22 +35,29 @@ class RecordWriter:
             except FileExistsError:
                 continue
             break
-        self._append({"format": FORMAT, "version": VERSION, "info": asdict(info)})
+        self._append({"format": FORMAT, "version": VERSION, "info": self._changed_info()})
 
-    def write(self, rows: np.ndarray, window: dict[str, float]) -> None:
+    def write(
+        self, rows: np.ndarray, window: dict[str, float], worst: dict[str, Any] | None
+    ) -> None:
         self._append(
             {
                 "updates": base64.b64encode(rows.tobytes()).decode(),
                 "window": _to_json(window),
-                "info": vars(self._info),
+                "worst": worst,
+                "info": self._changed_info(),
             }
         )
 
     def write_evaluation(self, evaluation: dict[str, float]) -> None:
-        self._append({"evaluation": _to_json(evaluation), "info": vars(self._info)})
+        self._append({"evaluation": _to_json(evaluation), "info": self._changed_info()})
 
     def write_totals(self) -> None:
-        self._append({"info": vars(self._info)})
+        self._append({"info": self._changed_info()})
+
+    def _changed_info(self) -> dict[str, Any]:
+        before, self._written = self._written, {k: copy(v) for k, v in vars(self._info).items()}
+        return {key: value for key, value in self._written.items() if before.get(key) != value}
 
     def _append(self, entry: dict[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -63,9 +74,8 @@ def read_record(path: str | os.PathLike[str], name: str = "interference") -> His
     if len(files) > 1:  # A process killed right at its start must not hide the other parts.
         files = [file for file in files if file.stat().st_size] or files
     if not files:
-        found = sorted(str(file.relative_to(path)) for file in path.glob("*/*.*.jsonl"))
-        found += sorted(file.name for file in path.glob("*.*.jsonl"))
-        hint = f" Did you mean one of {found[:10]}?" if found else ""
+        found = [f"{folder.relative_to(path)}: {other}" for folder, other in find_records(path)]
+        hint = f" It has, by folder and name, {found[:10]}." if found else ""
         raise FileNotFoundError(f"{path} holds no record called {name}.<number>.jsonl.{hint}")
     history = History()
     earlier = RunInfo()
@@ -89,39 +99,49 @@ def _from_json(columns: dict[str, float | None]) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in columns.items()}
 
 
+def find_records(root: Path) -> list[tuple[Path, str]]:
+    """The folder and the name of each record at or below `root`."""
+    matches = ((file, _FILE_NAME.fullmatch(file.name)) for file in root.rglob("*.jsonl"))
+    return sorted({(file.parent, match[1]) for file, match in matches if match})
+
+
 def _parts(folder: Path, name: str) -> dict[int, Path]:
-    pattern = re.compile(re.escape(name) + r"\.(\d+)\.jsonl")
-    return {int(m[1]): file for file in folder.iterdir() if (m := pattern.fullmatch(file.name))}
+    matches = ((file, _FILE_NAME.fullmatch(file.name)) for file in folder.iterdir())
+    return {int(match[2]): file for file, match in matches if match and match[1] == name}
 
 
 def _entries(file: Path) -> list[dict[str, Any]]:
     lines = file.read_bytes().rstrip().splitlines()
-    entries = []
+    entries, cut_off = [], False
     for number, line in enumerate(lines, start=1):
         try:
             entries += [json.loads(line)] if line.strip() else []
         except ValueError as error:
             if entries and number < len(lines):
                 raise ValueError(f"{file} is damaged at line {number}: {error}") from error
+            cut_off = True
             break
     if not (entries and isinstance(entries[0], dict) and entries[0].get("format") == FORMAT):
-        raise ValueError(f"{file} is {'not a run record' if lines else 'empty'}.")
+        problem = "cut off in its first line" if cut_off and FORMAT in str(lines[0]) else None
+        raise ValueError(f"{file} is {problem or ('not a run record' if lines else 'empty')}.")
     if entries[0].get("version") != VERSION:
         raise ValueError(
             f"{file} has format version {entries[0].get('version')}, and this release reads "
             f"version {VERSION}. Upgrade interference-monitor."
         )
-    return entries
+    return [*entries, {"info": {}, "cut_off": file.name}] if cut_off else entries
 
 
 def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -> None:
     """Add one file's entries, counting on from the `earlier` monitors of the same folder."""
-    info = RunInfo(**entries[-1]["info"])
+    info = RunInfo(**{key: value for entry in entries for key, value in entry["info"].items()})
     if history.info.blocks and info.blocks and history.info.blocks != info.blocks:
         raise ValueError(
             f"its blocks {info.blocks} differ from {history.info.blocks} before it. "
             "Open the files one by one."
         )
+    if name := entries[-1].get("cut_off"):
+        info.notes.append(f"{name} is cut off in its last line, so one window may be missing.")
     for entry in entries:
         if "window" in entry:
             packed = bytearray(base64.b64decode(entry["updates"], validate=True))
@@ -130,14 +150,19 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
             rows["iteration"] += earlier.updates  # more than there were iterations
             history.add_rows(rows)
             history.add_window(_from_json(entry["window"]))
+        if entry.get("worst"):
+            history.add_worst(
+                entry["worst"] | {"update": entry["worst"]["update"] + earlier.updates}
+            )
         if "evaluation" in entry:
             history.add_evaluation(_from_json(entry["evaluation"]))
     history.info = replace(
         info,
         blocks=info.blocks or history.info.blocks,
-        notes=list(dict.fromkeys(earlier.notes + info.notes)),
+        notes=list(dict.fromkeys(history.info.notes + info.notes)),
         updates=earlier.updates + info.updates,
         longest_iteration=max(earlier.longest_iteration, info.longest_iteration),
+        diverged=earlier.diverged or info.diverged,
         monitor_seconds=earlier.monitor_seconds + info.monitor_seconds,
         total_seconds=earlier.total_seconds + info.total_seconds,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from interference_monitor.measures import tail_size
+from interference_monitor.measures import TAIL_ONE_IN
 
 _MAX_GROUPS = 16
 
@@ -14,48 +14,47 @@ class Estimate:
     """A statistic as a weighted sum of the measured values, and what leaving updates out adds."""
 
     weights: np.ndarray
-    variance: float = 0.0
+    variance: np.ndarray | float = 0.0
 
 
 class UpdateSample:
-    """The measured updates of a stretch of training, in order.
+    """The measured updates of a stretch of training, in order along the last axis.
 
     Neighbouring updates are alike, so the jackknife leaves out whole runs of them.
     """
 
     def __init__(self, numbers: np.ndarray, one_in: np.ndarray) -> None:
-        self._represents = one_in.astype(np.float64)
-        self._total = int(self._represents.sum())
-        self._unmeasured = 1 - len(numbers) / self._total
-        self.is_whole = not self._unmeasured
-        self._masses = self._represents[None]
-        if self._unmeasured:
-            groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) > 1) % _MAX_GROUPS
-            if groups.any():
-                kept = groups != np.arange(-1, groups.max() + 1)[:, None]
-                self._masses = kept * self._represents
-        self._masses = self._masses / self._masses.sum(axis=1, keepdims=True)
+        self._total = one_in.sum(axis=-1, dtype=np.int64)
+        self._unmeasured = 1 - numbers.shape[-1] / self._total
+        self.is_whole = not self._unmeasured.any()
+        gaps = np.diff(numbers, axis=-1, prepend=numbers[..., :1]) > 1
+        groups = np.cumsum(gaps, axis=-1) % _MAX_GROUPS
+        count = groups.max(axis=-1) + 1
+        self._groups = np.where((count > 1) & (self._unmeasured > 0), count, 0)
+        # Axis 0 holds the whole sample, then the sample without each group.
+        left_out = np.arange(-1, self._groups.max()).reshape(-1, *[1] * numbers.ndim)
+        self._is_partial = ((left_out >= 0) & (left_out < self._groups[..., None]))[..., 0]
+        masses = one_in * ((groups != left_out) | ~self._is_partial[..., None])
+        self._masses = masses / masses.sum(axis=-1, keepdims=True)
 
     def mean(self, values: np.ndarray) -> Estimate:
-        return Estimate(self._masses[0], self._variance(self._masses @ values))
+        return Estimate(self._masses[0], self._variance(self._masses, values))
 
     def tail_mean(self, values: np.ndarray) -> Estimate:
         """`measures.tail_mean` if all were measured. Few samples read low, which this corrects."""
-        order = np.argsort(-values)
-        tail = tail_size(self._total) / self._total
-        filled = np.minimum(np.cumsum(self._masses[:, order], axis=1), tail)
+        order = np.argsort(-values, axis=-1)[None]
+        tail = (np.ceil(self._total / TAIL_ONE_IN) / self._total)[..., None]
+        filled = np.minimum(np.take_along_axis(self._masses, order, -1).cumsum(axis=-1), tail)
         weights = np.empty_like(filled)
-        weights[:, order] = np.diff(filled, prepend=0) / tail
-        groups = len(weights) - 1
-        if not groups:
-            return Estimate(weights[0])
-        bias = (groups - 1) * self._unmeasured * (weights[1:].mean(axis=0) - weights[0])
-        return Estimate(weights[0] - bias, self._variance(weights @ values))
+        np.put_along_axis(weights, order, np.diff(filled, axis=-1, prepend=0) / tail, -1)
+        factor = self._unmeasured * (1 - 1 / np.maximum(self._groups, 1))
+        bias = factor[..., None] * (weights - weights[0]).sum(axis=0)
+        return Estimate(weights[0] - bias, self._variance(weights, values))
 
-    def _variance(self, statistics: np.ndarray) -> float:
-        """From the statistic of the whole sample, then of it without each group."""
-        groups = len(statistics) - 1
-        if not groups:
-            return np.nan if self._unmeasured else 0.0
-        student = (groups - 1) / (groups - 3) if groups > 4 else 3  # Few groups say little.
-        return float(student * self._unmeasured * (groups - 1) * statistics[1:].var())
+    def _variance(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+        statistics, groups = (weights * values).sum(axis=-1), np.maximum(self._groups, 1)
+        centre = (statistics * self._is_partial).sum(axis=0) / groups
+        squares = (((statistics - centre) * self._is_partial) ** 2).sum(axis=0)
+        student = np.where(groups > 4, (groups - 1) / np.maximum(groups - 3, 1), 3)  # t's variance
+        variance = student * self._unmeasured * (groups - 1) / groups * squares
+        return np.where((groups == 1) & (self._unmeasured > 0), np.nan, variance)

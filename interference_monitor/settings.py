@@ -28,6 +28,8 @@ class Settings:
     window: int | None = None
     name: str = "interference"
     seed: int = 0
+    companions: bool = True
+    gradient_alignment: bool = False
 
     def __post_init__(self) -> None:
         for option in ("reservoir_size", "probe_size"):
@@ -40,6 +42,11 @@ class Settings:
         if self.window is not None:
             self.window = whole_number("window", self.window, 1)
         self.seed = whole_number("seed", self.seed, 0)
+        for option in ("companions", "gradient_alignment"):
+            if not isinstance(getattr(self, option), bool):
+                raise ValueError(
+                    f"`{option}` must be True or False, but is {vars(self)[option]!r}."
+                )
         check_spec(self.blocks)
         check_name(self.name)
         if (self.probe_size or 0) > (self.reservoir_size or math.inf):

@@ -68,6 +68,10 @@ class Snapshots:
         for states in (self.before, self.target):
             states.rows[0] = states.rows[row]
 
+    def start_of(self, row: int) -> torch.Tensor:
+        """The whole state before an update."""
+        return self.before.rows[row]
+
     def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """For each update: does it start where the last one ended, and is its target the same?
 
@@ -113,6 +117,9 @@ class SmallSnapshots(Snapshots):
     def move_start_to_front(self, row: int) -> None:
         self._before[0][:], self._targets[0][:] = self._start, self._new_frozen
         self._same[0] = False, False
+
+    def start_of(self, row: int) -> torch.Tensor:
+        return self.after.rows[row - 1] if self._same[row][0] else self.before.rows[row]
 
     def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         same_start, same_target = np.array(self._same[:count]).T

@@ -19,12 +19,13 @@ _IN_PLACE: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
     torch.tanh: torch.tanh_,
     torch.Tensor.tanh: torch.tanh_,
 }
-_ELEMENTWISE = {
+ACTIVATIONS = {
     *_IN_PLACE,
     functional.elu,
     functional.gelu,
     functional.leaky_relu,
     functional.mish,
+    functional.selu,
     functional.silu,
     torch.sigmoid,
 }
@@ -184,7 +185,7 @@ def _towers(
             call = end.sources[0]
         start = None
         while call is not None and readers[call] == (0 if call is end else 1):
-            if call.func in _ELEMENTWISE and call.args:
+            if call.func in ACTIVATIONS and call.args:
                 activations.insert(0, _activation(call))
             elif is_dense(call):
                 weight, *bias = (numbers[id(tensor)] for tensor in call.inputs[1:])

@@ -95,6 +95,14 @@ class Learner(ABC):
         """How raw rows become training rows right now; the same object while that holds."""
         return None
 
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
+        """The discrete action that `network` prefers in each row, if it has one."""
+        return None
+
+    def reward_bonus(self, target: Any) -> tuple[float, float]:
+        """The least and the most that targets add to a reward on average, such as for entropy."""
+        return 0.0, 0.0
+
     def targets(self, target: Any, batch: Batch) -> torch.Tensor:
         """y = r + γ·(1 - terminated)·next value. The TD error is y minus the value."""
         bootstrap = batch.discounts * self.next_values(target, batch)
@@ -154,6 +162,9 @@ class QLearner(Learner):
             )
         actions = batch.actions.long().reshape(1, -1, 1)
         return outputs.gather(2, actions.expand(len(outputs), -1, 1))
+
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor:
+        return self._q_values(network, batch.observations).argmax(dim=1)
 
     def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
         values = self._q_values(target["value"], batch.next_observations)

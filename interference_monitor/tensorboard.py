@@ -1,6 +1,7 @@
 """Windows as TensorBoard events."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from interference_monitor.windows import STDERR, Window
 
 _BUCKETS = 32
+_CURVES = ("tail", "mean", "max", "squared_td_error", "q", "nonfinite_updates")
 
 
 def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window: Window) -> None:
@@ -19,12 +21,7 @@ def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window
     step, _, nonfinite = (columns.pop(key) for key in ("timestep", "updates", "nonfinite"))
     if nonfinite:
         columns["nonfinite_updates"] = nonfinite
-    # Errors get a group of their own, which keeps the curves on one screen.
-    points = {
-        f"{name}_{column}" if column.startswith(STDERR) else f"{name}/{column}": value
-        for column, value in columns.items()
-    }
-    summary = _scalars(points)
+    summary = _scalars({_tag(name, column): value for column, value in columns.items()})
     if window.worst is not None:
         for block, changes in zip(blocks, window.worst.changes, strict=True):
             histogram = _histogram(changes, window.worst.weights)
@@ -34,6 +31,19 @@ def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window
 
 def write_points(writer: SummaryWriter, step: int, points: Mapping[str, float]) -> None:
     _write(writer, _scalars(points), step)
+
+
+def write_text(writer: SummaryWriter, tag: str, text: str, step: int) -> None:
+    writer.add_text(tag, textwrap.indent(text, "    "), step)  # Markdown leaves a code block be.
+    writer.flush()
+
+
+def _tag(name: str, column: str) -> str:
+    """Errors and companions get groups of their own, which keeps the curves on one screen."""
+    if column.startswith(STDERR):
+        return f"{name}_{column}"
+    is_curve = column in _CURVES or column.startswith("block/")
+    return f"{name}/{column}" if is_curve else f"{name}_companions/{column}"
 
 
 def _scalars(points: Mapping[str, float]) -> Any:

@@ -2,19 +2,21 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from interference_monitor.estimator import Measurements, Spread
+from interference_monitor.measurements import Measurements, WorstUpdate
 from interference_monitor.measures import pointwise_interference
 from interference_monitor.sampling import Estimate, UpdateSample
 
 STDERR = "stderr/"
 DEFAULT_WINDOW = 2_000
 
+# Healthy runs overestimate too, so Q may leave its range by this share of the range.
+_BOUND_SLACK = 1.0
 _POOLED_WINDOWS = 10
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
@@ -25,7 +27,7 @@ class Window:
     """`columns` is a row of `History.windows`; `worst` is the most harmful update."""
 
     columns: dict[str, float]
-    worst: Spread | None
+    worst: WorstUpdate | None
 
 
 def window_for(total_timesteps: float) -> int:
@@ -36,6 +38,17 @@ def window_for(total_timesteps: float) -> int:
     widest = max((w for w in widths if w * _MIN_POINTS <= total_timesteps), default=widths[0])
     narrowest = next((w for w in widths if w * _MAX_POINTS >= total_timesteps), widths[-1])
     return max(narrowest, min(DEFAULT_WINDOW, widest))
+
+
+def divergence_in(window: Mapping[str, float]) -> str | None:
+    """The evidence, if a row of `History.windows` shows a diverged network."""
+    if window.get("nonfinite"):
+        return "values or targets were NaN or infinite."
+    q, low, high = (window.get(name, math.nan) for name in ("q", "q_low", "q_high"))
+    slack = _BOUND_SLACK * (high - low)
+    if q > high + slack or q < low - slack:
+        return f"mean Q was {q:.4g}, but rewards and gamma allow only {low:.3g} to {high:.3g}."
+    return None
 
 
 class WindowSummariser:
@@ -56,12 +69,20 @@ class WindowSummariser:
         columns["nonfinite"] = nonfinite
         for name, series, estimate in _curves(sample, parts, by_block):
             totals = estimate.weights @ series
-            value, variance = float(totals[0]), estimate.variance
+            value, variance = float(totals[0]), float(estimate.variance)
             if name not in ("max", "q") and not sample.is_whole:
                 variance = self._steadied(name, value, variance)
             stderr = math.sqrt(totals[1:] @ totals[1:] / len(totals[1:]) + variance)
             columns[name] = math.nan if nonfinite else value
             columns[STDERR + name] = math.nan if nonfinite else stderr
+        totals = np.sum([changes[:, 0] for changes in by_block.values()], axis=0)
+        columns["harmful_share"] = math.nan if nonfinite else float(np.mean(totals > 0))
+        for name in dict.fromkeys(name for part in parts for name in part.signals):
+            having = [part for part in parts if name in part.signals]
+            sizes = [len(part.updates) for part in having]
+            columns[name] = float(
+                np.average([part.signals[name] for part in having], weights=sizes)
+            )
         spreads = [part.worst for part in parts if part.worst is not None]
         return Window(columns, max(spreads, key=lambda worst: worst.accuracy_change, default=None))
 

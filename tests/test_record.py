@@ -73,6 +73,7 @@ def test_a_resaved_record_reads_the_same(run, resave, tmp_path):
     ("damage", "message"),
     [
         (lambda data: b"", "is empty"),
+        (lambda data: data[:60], "cut off in its first line"),
         (lambda data: b"step,value\n1,2\n", "not a run record"),
         (lambda data: b"\xff\xd8\xff\x00", "not a run record"),
         (lambda data: data.replace(b'"version": 1', b'"version": 2'), "Upgrade"),
@@ -87,7 +88,7 @@ def test_an_unreadable_record_names_the_cause(run, damage, message, tmp_path):
 
 
 def test_the_wrong_folder_points_to_the_records(run):
-    with pytest.raises(FileNotFoundError, match=r"DQN_1.interference\.1\.jsonl"):
+    with pytest.raises(FileNotFoundError, match="DQN_1: interference"):
         read_record(run[0].parent.parent)
 
 

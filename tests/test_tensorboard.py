@@ -1,6 +1,7 @@
 """Real event files, and the user's other logs."""
 
 import csv
+import textwrap
 from pathlib import Path
 
 import gymnasium
@@ -22,9 +23,12 @@ def test_tags_and_values(tmp_path):
     (folder,) = tmp_path.iterdir()
     assert len(list(folder.glob("events.*"))) == 1
     tags, windows = events(folder).Tags(), callback.history.windows
-    assert {tag for tag in tags["scalars"] if tag.startswith("interference")} == {
-        f"{group}/{name}" for group in ("interference", "interference_stderr") for name in CURVES
-    }
+    assert {
+        tag for tag in tags["scalars"] if tag.startswith(("interference/", "interference_s"))
+    } == {f"{group}/{name}" for group in ("interference", "interference_stderr") for name in CURVES}
+    assert curve(folder, "interference_companions/dormant/q_net.2")
+    (text,) = events(folder).Tensors("interference/summary/text_summary")
+    assert textwrap.dedent(text.tensor_proto.string_val[0].decode()) == str(callback.summary())
     for name in CURVES:
         points = curve(folder, f"interference/{name}")
         assert list(points) == list(range(100, 1_001, 100))

@@ -20,7 +20,7 @@ from interference_monitor import (
     paper_recipe,
 )
 from interference_monitor.diagnosis import summarise
-from interference_sb3 import capture, conventions
+from interference_sb3 import capture, conventions, forgetting
 from interference_sb3.feeds import Feed, ReplayFeed, RolloutFeed
 from interference_sb3.learners import learner_for, stock_class
 from interference_sb3.stretch import Stretch
@@ -39,7 +39,7 @@ class InterferenceCallback(BaseCallback):
     """Measures how much each gradient step raises the squared TD error on past transitions.
 
     :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
-    :param probe_size: weighted rows from the reservoir to measure on; by default 128 to 256.
+    :param probe_size: weighted rows from the reservoir to measure on; by default 128 to 384.
     :param measure_every: measure one update in this many, in short runs at random places.
         "auto" chooses from the sizes of the run, to add about 5% to it.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
@@ -48,6 +48,8 @@ class InterferenceCallback(BaseCallback):
         under 20,000 and more in one of over two million.
     :param name: the prefix of tags and files.
     :param seed: of the monitor's own random numbers. Training's are never touched.
+    :param companions: also track Q's bound, policy churn, dormant units and the features' rank.
+    :param gradient_alignment: also track the first-order form, at a backward pass per update.
     """
 
     def __init__(
@@ -61,10 +63,21 @@ class InterferenceCallback(BaseCallback):
         window: int | None = None,
         name: str = "interference",
         seed: int = 0,
+        companions: bool = True,
+        gradient_alignment: bool = False,
     ) -> None:
         super().__init__()
         self._settings = Settings(
-            reservoir_size, probe_size, measure_every, blocks, eval_set, window, name, seed
+            reservoir_size,
+            probe_size,
+            measure_every,
+            blocks,
+            eval_set,
+            window,
+            name,
+            seed,
+            companions,
+            gradient_alignment,
         )
         self._monitor: InterferenceMonitor | None = None
         self._stretch: Stretch | None = None
@@ -91,7 +104,8 @@ class InterferenceCallback(BaseCallback):
 
     def summary(self) -> "Summary":
         """The run in a few lines; print it."""
-        return summarise(self.history)
+        greedy = forgetting.history_of(self._stretch.model) if self._stretch else None
+        return summarise(self.history, greedy)
 
     @contextmanager
     def offline(self, model: BaseAlgorithm) -> Iterator["InterferenceCallback"]:
@@ -145,6 +159,8 @@ class InterferenceCallback(BaseCallback):
             monitor = InterferenceMonitor(learner, **self._settings_for(model))
             feed = self._feed_for(model, monitor)
         folder, writer = capture.log_destination(model)
+        monitor.history.info.setup = capture.describe_setup(model)
+        monitor.summarise = self.summary
         monitor.start(
             learner,
             sample=conventions.sample_row(model),

@@ -1,6 +1,9 @@
 """Every read of SB3's private attributes, and of the way its buffers and loggers are laid out."""
 
+import inspect
+import re
 from collections.abc import Callable, Hashable
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor import Transitions, map_observations
 
+_NOT_SETUP = {"device", "env", "policy", "seed", "tensorboard_log", "verbose"}
 _PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
@@ -35,6 +39,28 @@ def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:
         if isinstance(output, TensorBoardOutputFormat):
             return output.writer.get_logdir(), output.writer
     return (model.logger.get_dir() if model._custom_logger else None), None
+
+
+def describe_setup(model: Any) -> dict[str, str]:
+    """The task and the constructor's arguments, less those that seeds of one set-up differ in."""
+    inner = getattr(model.get_env(), "unwrapped", None)
+    spec = getattr(next(iter(getattr(inner, "envs", [])), None), "spec", None)
+    setup = {"algorithm": type(model).__name__, "policy": type(model.policy).__name__}
+    setup |= {
+        "task": str(getattr(spec, "id", model.observation_space)),
+        "n_envs": str(model.n_envs),
+    }
+    for cls in type(model).__mro__:
+        for name in inspect.signature(cls.__init__).parameters:  # type: ignore[misc]
+            if name not in _NOT_SETUP and name in vars(model):
+                setup[name] = re.sub(r" at 0x[0-9a-fA-F]+", "", str(vars(model)[name]))[:200]
+    return setup
+
+
+def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
+    """What SB3's `Monitor` wrapper noted of the episodes that ended after `last_seen`."""
+    newest_first = reversed(model.ep_info_buffer or ())
+    return list(takewhile(lambda episode: episode is not last_seen, newest_first))[::-1]
 
 
 def planned_timesteps(model: Any) -> float:

@@ -3,35 +3,52 @@
 from typing import Any
 
 from interference_monitor import InterferenceMonitor
-from interference_sb3.capture import BufferReader, StepReader
+from interference_sb3.capture import BufferReader, StepReader, new_episodes
 
 # How late a finished window may be written when no update follows it.
 _IDLE_STEPS = 64
 
 
 class Feed:
-    """Brings none, for a monitor that has an `eval_set`. It only keeps the time."""
+    """Brings the time and episode returns, which is all that a monitor with an `eval_set` needs."""
 
     def __init__(self, model: Any, monitor: InterferenceMonitor) -> None:
         self._model, self._monitor = model, monitor
 
     def start(self) -> None:
         """Called when a stretch of training starts."""
+        self._last_episode = (self._model.ep_info_buffer or [None])[-1]
 
     def on_step(self, loop: dict[str, Any]) -> int:
         """Called before SB3 stores a step. Returns after how many steps to call it again."""
+        self._report_episodes()
         self._monitor.advance(self._model.num_timesteps)
         return _IDLE_STEPS
 
+    def finish(self) -> None:
+        """Called when a stretch of training ends."""
+        self.catch_up()
+        self._report_episodes()
+        self._monitor.advance(self._model.num_timesteps)
+
+    def _report_episodes(self) -> None:
+        episodes = self._model.ep_info_buffer
+        if episodes and episodes[-1] is not self._last_episode:
+            for episode in new_episodes(self._model, self._last_episode):
+                self._monitor.observe_return(episode["r"])
+            self._last_episode = episodes[-1]
+
     def catch_up(self) -> None:
-        """Called before each update and when training ends."""
+        """Called before each update."""
 
 
 class RolloutFeed(Feed):
     def start(self) -> None:
+        super().start()
         self._reader = StepReader(self._model)
 
     def on_step(self, loop: dict[str, Any]) -> int:
+        self._report_episodes()
         self._monitor.observe(*self._reader.read(loop))
         return 1
 
@@ -45,6 +62,7 @@ class ReplayFeed(Feed):
         self._steps_to_read = 0
 
     def start(self) -> None:
+        super().start()
         self._read_now()
         self._steps_to_read = 0
 

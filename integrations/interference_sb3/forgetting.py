@@ -1,5 +1,6 @@
 """The callback that tracks the greedy policy's return, and its falls from the best."""
 
+import weakref
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -9,6 +10,13 @@ from interference_sb3 import capture
 from interference_sb3.rollouts import GreedyRollouts
 
 PAPER_EPISODES = 40
+
+_histories: "weakref.WeakKeyDictionary[Any, dict[str, History]]" = weakref.WeakKeyDictionary()
+
+
+def history_of(model: Any) -> History | None:
+    """The evaluations of `model` under the default name, which the summary judges collapse by."""
+    return _histories.get(model, {}).get("forgetting")
 
 
 class ForgettingCallback(BaseCallback):
@@ -74,6 +82,7 @@ class ForgettingCallback(BaseCallback):
         self._period = self._frequency or capture.sync_calls(model) * model.n_envs
         if model is not self._evaluated:
             self._log, self._evaluated = ForgettingLog(self._name), model
+        _histories.setdefault(model, {})[self._name] = self._log.history
         self._log.start(*capture.log_destination(model), model.num_timesteps)
         self._due = (model.num_timesteps // self._period + 1) * self._period
 

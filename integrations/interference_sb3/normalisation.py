@@ -16,12 +16,10 @@ class FrozenNormalisation:
 
     def __init__(self, wrapper: VecNormalize, observations: bool) -> None:
         self._wrapper = copy.copy(wrapper)  # which leaves the environment behind
-        self._wrapper.ret_rms = wrapper.ret_rms.copy()
+        self._wrapper.ret_rms = copy.deepcopy(wrapper.ret_rms)
         self._wrapper.norm_obs = observations
-        if observations and isinstance(wrapper.obs_rms, Mapping):
-            self._wrapper.obs_rms = {key: rms.copy() for key, rms in wrapper.obs_rms.items()}
-        elif observations:
-            self._wrapper.obs_rms = wrapper.obs_rms.copy()
+        if observations:
+            self._wrapper.obs_rms = copy.deepcopy(wrapper.obs_rms)
 
     def __call__(self, rows: Transitions) -> Transitions:
         return rows.replace(

@@ -47,8 +47,7 @@ class Stretch:
         for hooks in self._hooks:
             hooks.remove()
         if self.is_current:
-            self._feed.catch_up()
-            self._monitor.advance(self.model.num_timesteps)
+            self._feed.finish()
         self._finish()
 
     def _before_step(self) -> None:

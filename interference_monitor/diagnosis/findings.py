@@ -1,12 +1,26 @@
-"""Things about a run that the user should know."""
+"""What went wrong in a run, when it began, and what to try.
+
+Raw interference spans many orders of magnitude between tasks, so no rule puts a threshold on it.
+"""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-from interference_monitor.history import History
+from interference_monitor.windows import divergence_in
 
-TOO_NOISY = 0.5
+Table: TypeAlias = dict[str, np.ndarray]
+
+COLLAPSED_BELOW = 0.5
+"""Of the way from the worst earlier return to the best."""
+DYING_ABOVE = 0.85
+CONCENTRATED_ABOVE = 0.95
+TOO_NOISY = 0.6
+
+_MIN_POINTS = 6
+_RECENT_SHARE = 0.2
+_GAIN_OVER_NOISE = 4
 
 
 @dataclass(frozen=True)
@@ -17,45 +31,127 @@ class Finding:
     evidence: str
     advice: str
 
+    @property
+    def title(self) -> str:
+        return self.kind.replace("_", " ").capitalize()
+
     def __str__(self) -> str:
-        title = self.kind.replace("_", " ").capitalize()
-        return f"{title} from timestep {self.timestep:,}: {self.evidence} {self.advice}"
+        return f"{self.title} from timestep {self.timestep:,}: {self.evidence} {self.advice}"
 
 
-def find(history: History) -> list[Finding]:
-    return [found for rule in (_divergence, _low_confidence) if (found := rule(history))]
+def find(
+    windows: Table, updates: Table, block_percentages: dict[str, float], greedy: Table | None
+) -> list[Finding]:
+    """The findings of one run, gravest first. Greedy returns, if given, decide on collapse."""
+    found = [
+        _divergence(windows, updates),
+        _collapse(greedy, "greedy") if greedy else _collapse(windows, "training"),
+        _dying_units(windows),
+        _concentration(windows, block_percentages),
+        _low_confidence(windows),
+    ]
+    return [finding for finding in found if finding]
 
 
-def relative_errors(history: History) -> tuple[np.ndarray, np.ndarray]:
+def relative_errors(windows: Table) -> tuple[np.ndarray, np.ndarray]:
     """The timesteps of the tail curve's positive points, and each one's error over its value."""
-    windows = history.windows
     if "tail" not in windows:
         return np.empty(0), np.empty(0)
     known = (windows["tail"] > 0) & np.isfinite(windows["stderr/tail"])
     return windows["timestep"][known], windows["stderr/tail"][known] / windows["tail"][known]
 
 
-def _divergence(history: History) -> Finding | None:
-    updates = history.updates
-    broken = np.isnan(updates["accuracy_change"])
-    if not broken.any():
+def _divergence(windows: Table, updates: Table) -> Finding | None:
+    names: list[str] = [name for name in ("timestep", "q", "q_low", "q_high") if name in windows]
+    moments = [
+        {name: windows[name][row] for name in names} for row in range(len(windows["timestep"]))
+    ]
+    broken = updates["timestep"][np.isnan(updates["accuracy_change"])]
+    moments += [{"timestep": timestep, "nonfinite": 1} for timestep in broken[:1]]
+    for moment in sorted(moments, key=lambda moment: moment["timestep"]):
+        if evidence := divergence_in(moment):
+            advice = "Lower the learning rate, or move the target network more slowly."
+            return Finding("divergence", int(moment["timestep"]), evidence, advice)
+    return None
+
+
+def _collapse(table: Table, source: str) -> Finding | None:
+    """The last fifth of the run has lost over half of a gain that was more than noise."""
+    timesteps, returns = _known(table, "return")
+    if len(returns) < _MIN_POINTS:
+        return None
+    smooth = np.convolve(returns, np.ones(2) / 2, mode="valid")
+    peak = int(smooth.argmax())
+    best, worst = smooth[peak], min(returns[: peak + 1].min(), smooth.min())
+    recent = np.median(returns[-_recent(returns) :])
+    noise = np.median(np.abs(np.diff(returns)))
+    limit = worst + COLLAPSED_BELOW * (best - worst)
+    if best - recent <= _GAIN_OVER_NOISE * noise or recent >= limit:
         return None
     return Finding(
-        "divergence",
-        int(updates["timestep"][broken.argmax()]),
-        f"values or targets were NaN or infinite in {broken.sum():,} measured updates, "
-        "which the figures above leave out.",
-        "Lower the learning rate, and check the environment for NaN.",
+        "collapse",
+        int(timesteps[_start_of_last_stretch(returns < limit)]),
+        f"the {source} return fell from {best:.4g} at timestep {timesteps[peak + 1]:,} "
+        f"to {recent:.4g}.",
+        "Lower the learning rate.",
     )
 
 
-def _low_confidence(history: History) -> Finding | None:
-    timesteps, errors = relative_errors(history)
+def _dying_units(windows: Table) -> Finding | None:
+    found = []
+    for column in (name for name in windows if name.startswith("dormant/")):
+        timesteps, shares = _known(windows, column)
+        now = np.median(shares[-_recent(shares) :]) if len(shares) else 0
+        if now >= DYING_ABOVE:
+            found.append((now, column, timesteps[_start_of_last_stretch(shares >= DYING_ABOVE)]))
+    if not found:
+        return None
+    now, column, timestep = max(found)
+    return Finding(
+        "dying_units",
+        int(timestep),
+        f"{now:.0%} of the units of {column.removeprefix('dormant/')} are dormant.",
+        "Lower the learning rate, or use an activation that cannot die, such as ELU.",
+    )
+
+
+def _concentration(windows: Table, percentages: dict[str, float]) -> Finding | None:
+    if len(percentages) < 2 or len(windows["timestep"]) < _MIN_POINTS:
+        return None
+    block = max(percentages, key=percentages.__getitem__)
+    total = np.sum([windows[f"block/{name}"] for name in percentages], axis=0)
+    dominant = windows[f"block/{block}"] > CONCENTRATED_ABOVE * total
+    if percentages[block] < 100 * CONCENTRATED_ABOVE or dominant.sum() < (total > 0).sum() / 2:
+        return None
+    return Finding(
+        "concentration",
+        int(windows["timestep"][dominant.argmax()]),
+        f"block {block} did {percentages[block]:.0f}% of the harm.",
+        "Give that block a lower learning rate.",
+    )
+
+
+def _low_confidence(windows: Table) -> Finding | None:
+    timesteps, errors = relative_errors(windows)
     if not len(errors) or np.median(errors) <= TOO_NOISY:
         return None
     return Finding(
         "low_confidence",
         int(timesteps[(errors > TOO_NOISY).argmax()]),
         f"the tail curve is too noisy to read, with a typical error of {np.median(errors):.0%}.",
-        "Raise `probe_size` or `window`, or lower `measure_every`.",
+        "Raise `probe_size`, or lower `measure_every`.",
     )
+
+
+def _known(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
+    values = table.get(column, np.full(len(table["timestep"]), np.nan))
+    return table["timestep"][np.isfinite(values)], values[np.isfinite(values)]
+
+
+def _recent(values: np.ndarray) -> int:
+    return max(2, round(_RECENT_SHARE * len(values)))
+
+
+def _start_of_last_stretch(holds: np.ndarray) -> int:
+    """The index at which the last run of true values begins."""
+    return int(np.flatnonzero(holds & ~np.append(False, holds[:-1]))[-1])

@@ -1,15 +1,17 @@
 """A run in a few figures, and their printed form."""
 
+import copy
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from interference_monitor.diagnosis.findings import Finding, find, relative_errors
-from interference_monitor.history import FIXED_ITERATION, MIN_ITERATION, History, RunInfo
+from interference_monitor.history import FIXED_ITERATION, History, RunInfo
 from interference_monitor.measures import block_percentages, tail_mean
 
-_WIDTH = 88
+_WIDTH = 100
 _LABEL_WIDTH = 14
 
 
@@ -29,6 +31,8 @@ class Summary:
     """The mean over iterations of their mean update interference."""
     worst: tuple[float, int] | None
     """The largest update interference, and its timestep."""
+    worst_updates: list[dict[str, Any]]
+    """As in `History`: each with its blocks and the transitions that it harmed most."""
     block_percentages: dict[str, float]
     relative_error: float | None
     """The median, over the tail curve's points, of standard error over value."""
@@ -45,9 +49,9 @@ class Summary:
         return self.info.monitor_seconds / training if training > 0 else None
 
     def __repr__(self) -> str:
-        lines = [*(self._figures() if self.measured else [("Not measured", self._why_not())])]
+        lines = [("Finding", str(finding)) for finding in self.findings]
+        lines += self._figures() if self.measured else [("Not measured", self._why_not())]
         lines += [("Note", note) for note in self.info.notes]
-        lines += [("Finding", str(finding)) for finding in self.findings]
         return "\n".join(
             [f"Interference up to timestep {self.info.timestep:,}"]
             + [
@@ -71,43 +75,47 @@ class Summary:
     def _figures(self) -> list[tuple[str, str]]:
         lines = []
         if self.interference is not None:
-            lines.append(("Tail", f"{self.interference:.3g} (worst 10% of updates and iterations)"))
-            lines.append(("Mean", f"{self.mean_interference:.3g}"))
-        if self.worst is not None:
+            error = "" if self.relative_error is None else f"; points +/-{self.relative_error:.0%}"
+            figures = f"tail {self.interference:.3g}, mean {self.mean_interference:.3g}"
+            lines.append(("Interference", figures + error))
+        if self.worst is not None and self.worst[0] > 0:
             lines.append(("Worst seen", f"{self.worst[0]:.3g} at timestep {self.worst[1]:,}"))
         if self.block_percentages:
             shares = (f"{block} {share:.0f}%" for block, share in self.block_percentages.items())
             lines.append(("Blocks", ", ".join(shares)))
-        if self.relative_error is not None:
-            lines.append(("Error", f"typically {self.relative_error:.0%} of the tail curve"))
         kind = (
             "between changes of the target network"
             if self.target_iterations
-            else f"fixed windows of {FIXED_ITERATION} updates, because no target stayed frozen "
-            f"for {MIN_ITERATION} updates"
+            else f"fixed windows of {FIXED_ITERATION} updates (the target moves too often)"
         )
         share = f"{self.measured:,} of {self.info.updates:,} updates ({self.measured_share:.0%})"
-        lines += [
+        if self.overhead is not None:
+            share += f", which added {self.overhead:.1%} to training"
+        return [
+            *lines,
             ("Iterations", f"{self.iterations:,}, {kind}"),
             ("Measured", share),
             ("Rows", self.info.rows),
             ("TD error", self.info.td_error),
         ]
-        if self.overhead is not None:
-            cost = f"{self.overhead:.1%} added to training ({self.info.monitor_seconds:.2g} s)"
-            lines.append(("Cost", cost))
-        return lines
 
 
-def summarise(history: History) -> Summary:
-    """Summarise a live history or one from `read_record`. Updates that are NaN are left out."""
+def summarise(history: History, greedy: History | None = None) -> Summary:
+    """Summarise a live history or one from `read_record`. Updates that are NaN are left out.
+
+    :param greedy: the same run's history of forgetting, which collapse is then judged by.
+    """
     updates, iterations = history.updates, history.iterations
     finite = ~np.isnan(updates["interference"])
     whole = ~np.isnan(iterations["interference"])
     worst = np.nanargmax(updates["interference"]) if finite.any() else None
-    errors = relative_errors(history)[1]
+    windows = history.windows
+    errors = relative_errors(windows)[1]
+    percentages = block_percentages(
+        {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
+    )
     return Summary(
-        info=RunInfo(**{**vars(history.info), "notes": list(history.info.notes)}),
+        info=copy.deepcopy(history.info),
         measured=len(finite),
         iterations=len(whole),
         target_iterations=history.has_target_iterations,
@@ -120,9 +128,8 @@ def summarise(history: History) -> Summary:
             if worst is None
             else (float(updates["interference"][worst]), int(updates["timestep"][worst]))
         ),
-        block_percentages=block_percentages(
-            {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
-        ),
+        worst_updates=list(history.worst_updates),
+        block_percentages=percentages,
         relative_error=float(np.median(errors)) if len(errors) else None,
-        findings=find(history),
+        findings=find(windows, updates, percentages, greedy.evaluations if greedy else None),
     )

@@ -1,5 +1,6 @@
 """The off-policy actor-critics: TD3, DDPG, SAC, TQC and CrossQ."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 
 from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Steppable, Workload
 from interference_sb3.learners.base import ModelLearner, env_steps_per_update
+
+_LEAST_ENTROPY = -3.0
 
 
 class CriticLearner(ModelLearner):
@@ -71,6 +74,11 @@ class SACLearner(CriticLearner):
         value = self._combine(target["critic"](batch.next_observations, actions))
         entropy_term: torch.Tensor = target.log_alpha.exp() * log_prob
         return value - entropy_term
+
+    def reward_bonus(self, target: Any) -> tuple[float, float]:
+        """Alpha times entropy. On [-1, 1] that is at most log 2 a dimension; SB3 aims for -1."""
+        scale = float(target.log_alpha.exp()) * math.prod(self.model.action_space.shape)
+        return _LEAST_ENTROPY * scale, math.log(2) * scale
 
     def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
         hooks = super().further_hooks(monitor)

@@ -29,6 +29,9 @@ class DQNLearner(ModelLearner):
     def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
         return self._q.next_values(target, batch)
 
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor:
+        return self._q.greedy_actions(network, batch)
+
     def _q_learner(self) -> QLearner:
         return QLearner(self.model.q_net, self.model.q_net_target)
 

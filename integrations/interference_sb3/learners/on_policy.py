@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from interference_monitor import Batch, Outputs, Replica, Workload
 from interference_sb3.learners.base import ModelLearner
@@ -33,6 +35,14 @@ class ValueLearner(ModelLearner):
     def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
         values: torch.Tensor = target.predict_values(batch.next_observations)
         return values.reshape(-1)
+
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
+        if isinstance(self.model.action_space, Box) or not isinstance(network, ActorCriticPolicy):
+            return None  # Continuous actions always change a little, and masks are not kept.
+        try:
+            return network._predict(batch.observations, deterministic=True)
+        except ValueError:  # torch's distributions refuse a diverged actor's NaN
+            return None
 
     def iteration(self) -> Hashable:
         return id(self), self._rollouts

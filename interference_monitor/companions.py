@@ -1,0 +1,200 @@
+"""Signals that tell what interference alone does not, taken on the probe's rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from interference_monitor.blocks import layer_of
+from interference_monitor.probe import Probe
+from interference_monitor.replica import Replica
+from interference_monitor.snapshots import Snapshots, Update
+from interference_monitor.structure import ACTIVATIONS, Structure
+from interference_monitor.td import Batch, Learner
+from interference_monitor.transitions import Transitions
+
+# Parts of the probe, with row weights that add up to 1 over all parts.
+Batches: TypeAlias = Sequence[tuple[Batch, torch.Tensor]]
+
+DORMANT_BELOW = 0.025
+SRANK_SHARE = 0.99
+_UPDATES_PER_CHURN_SAMPLE = 32
+_MAX_CHURN_SAMPLES = 4
+
+
+def dormant_share(activity: torch.Tensor) -> float:
+    """The share of a layer's units whose mean |activation| is at most 2.5% of the layer's.
+
+    >>> dormant_share(torch.tensor([0.0, 0.01, 2.0, 2.0]))
+    0.5
+    """
+    if not activity.isfinite().all():
+        return math.nan
+    return float((activity <= DORMANT_BELOW * activity.mean()).double().mean())
+
+
+def ranks(gram: torch.Tensor) -> tuple[float, float]:
+    """srank and effective rank of the features F, given FᵀF or FFᵀ.
+
+    srank is the fewest singular values that hold 99% of their sum. The effective rank is the
+    exponential of their entropy.
+
+    >>> [round(rank, 6) for rank in ranks(torch.diag(torch.tensor([1.0, 1.0, 0.0])))]
+    [2.0, 2.0]
+    """
+    if not gram.isfinite().all():
+        return math.nan, math.nan
+    values = torch.linalg.eigvalsh(gram.double()).flip(0).clamp(min=0).sqrt()
+    if not values[0]:
+        return 0.0, 0.0
+    shares = values / values.sum()
+    srank = float((shares.cumsum(0) < SRANK_SHARE).sum()) + 1
+    return srank, float(torch.special.entr(shares).sum().exp())
+
+
+def error_split(errors: torch.Tensor, probe: Probe) -> dict[str, float]:
+    """The mean squared TD error of terminal rows and of the others; absent where there are none."""
+    squares, weights = errors.square().mean(dim=(0, 2)).numpy(), probe.weights[:, 0].numpy()
+    terminal = probe.rows.terminated
+    return {
+        f"squared_td_error/{kind}": float(np.average(squares[rows], weights=weights[rows]))
+        for kind, rows in (("terminal", terminal), ("other", ~terminal))
+        if rows.any()
+    }
+
+
+class Companions:
+    """Loads saved weights into the private copy, and looks inside it."""
+
+    def __init__(
+        self, learner: Learner, replica: Replica, snapshots: Snapshots, structure: Structure
+    ) -> None:
+        self._learner, self._replica, self._snapshots = learner, replica, snapshots
+        self._trained = [
+            number
+            for number in structure.used
+            if isinstance(replica.tensors[number], torch.nn.Parameter)
+        ]
+        # An activation is named for the layer that makes its units, not for a norm after it.
+        self._layers = {
+            id(replica.tensors[number]): layer_of(replica.names[number])
+            for number in self._trained
+            if replica.tensors[number].ndim > 1
+        }
+        self._heads = {id(replica.tensors[number]) for number in structure.heads}
+        self._low = self._high = 0.0
+
+    def value_bounds(self, rows: Transitions, update: Update, target: Any) -> dict[str, float]:
+        """The widest range that rewards and γ have allowed so far: Q remembers older scales."""
+        extremes = np.array([rows.rewards.min(), rows.rewards.max()], dtype=np.float64)
+        if update.gamma >= 1 or not extremes.any():
+            return {}
+        if update.normaliser:
+            pair = rows[np.zeros(2, dtype=int)].replace(rewards=extremes, steps=None)
+            extremes = update.normaliser(pair).rewards
+        low, high = (extremes + np.array(self._learner.reward_bonus(target))) / (1 - update.gamma)
+        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
+        return {"q_low": self._low, "q_high": self._high}
+
+    def network_signals(self, updates: int, batches: Batches) -> dict[str, float]:
+        """Policy churn over a few of the saved updates; dormancy and rank after the last."""
+        signals = self._churn(updates, batches)
+        self._replica.state.copy_(self._snapshots.after.rows[updates - 1])
+        watcher = _Watcher(self._layers, self._heads)
+        for batch, weights in batches:
+            with watcher.weighing(weights):
+                self._learner.forward(self._replica.module, batch)
+        for layer, activity in watcher.activity.items():
+            signals[f"dormant/{layer}"] = dormant_share(activity)
+        if watcher.features:
+            by_head = [ranks(_gram(torch.cat(parts))) for parts in watcher.features.values()]
+            signals["srank"], signals["effective_rank"] = np.mean(by_head, axis=0)
+        return signals
+
+    def alignment(self, row: int, target: Any, batches: Batches) -> tuple[float, float]:
+        """The gradient of the mean squared TD error times one update's step, and their cosine."""
+        replica, learner = self._replica, self._learner
+        replica.state.copy_(self._snapshots.start_of(row))
+        weights = [replica.tensors[number] for number in self._trained]
+        try:
+            for tensor in weights:
+                tensor.requires_grad_(True)
+            for batch, shares in batches:
+                frozen = learner.freeze(target, batch)
+                with torch.enable_grad():
+                    outputs = learner.forward(replica.module, batch)
+                    joined = (
+                        outputs if isinstance(outputs, torch.Tensor) else torch.cat(outputs, -1)
+                    )
+                    errors = learner.errors(learner.values(joined[None], batch), frozen)
+                    (errors[0].square().mean(dim=1) @ shares).backward()
+            gradients = [tensor.grad for tensor in weights if tensor.grad is not None]
+        finally:
+            for tensor in weights:
+                tensor.requires_grad_(False).grad = None
+        if len(gradients) < len(weights):  # SB3's critics cut a shared extractor off.
+            return math.nan, math.nan
+        after = self._snapshots.after.tensors
+        steps = [after[number][row] - replica.tensors[number] for number in self._trained]
+        gradient, step = (torch.cat([t.flatten() for t in part]) for part in (gradients, steps))
+        return float(gradient @ step), float(gradient @ step / gradient.norm() / step.norm())
+
+    def _churn(self, updates: int, batches: Batches) -> dict[str, float]:
+        count = min(math.ceil(updates / _UPDATES_PER_CHURN_SAMPLE), _MAX_CHURN_SAMPLES)
+        changed = 0.0
+        for row in ((2 * sample + 1) * updates // (2 * count) for sample in range(count)):
+            for batch, weights in batches:
+                before = self._greedy(self._snapshots.start_of(row), batch)
+                if before is None:
+                    return {}
+                after = self._greedy(self._snapshots.after.rows[row], batch)
+                if after is None:
+                    return {}
+                differs = (before != after).reshape(len(weights), -1).any(dim=1)
+                changed += float(weights @ differs.to(weights))
+        return {"policy_churn": changed / count}
+
+    def _greedy(self, state: torch.Tensor, batch: Batch) -> torch.Tensor | None:
+        self._replica.state.copy_(state)
+        return self._learner.greedy_actions(self._replica.module, batch)
+
+
+class _Watcher(TorchFunctionMode):
+    """Adds up each layer's mean |activation|, and keeps the weighted inputs of the heads."""
+
+    def __init__(self, layers: dict[int, str], heads: set[int]) -> None:
+        super().__init__()
+        self._layers, self._heads = layers, heads
+        self.activity: dict[str, torch.Tensor] = {}
+        self.features: dict[int, list[torch.Tensor]] = {}
+
+    def weighing(self, weights: torch.Tensor) -> "_Watcher":
+        self._weights, self._layer = weights, ""
+        return self
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        weights = self._weights
+        if len(args) > 1 and id(args[1]) in self._layers:
+            self._layer = self._layers[id(args[1])]
+            if func is functional.linear and id(args[1]) in self._heads and args[0].ndim == 2:
+                rows = args[0][: len(weights)] * weights.sqrt()[:, None]
+                self.features.setdefault(id(args[1]), []).append(rows)
+        elif func in ACTIVATIONS and self._layer and result.ndim in (2, 4):
+            by_unit = result[: len(weights)].abs()
+            activity = weights @ (by_unit.mean(dim=(2, 3)) if result.ndim == 4 else by_unit)
+            self.activity[self._layer] = self.activity.get(self._layer, 0) + activity
+            self._layer = ""
+        return result
+
+
+def _gram(features: torch.Tensor) -> torch.Tensor:
+    """The smaller of the two, in float64."""
+    features = features.cpu().double()
+    return features.T @ features if len(features) > features.shape[1] else features @ features.T

@@ -1,0 +1,117 @@
+"""Run records from disk, with the seeds of one experiment grouped."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from interference_monitor.diagnosis.findings import Table
+from interference_monitor.diagnosis.summary import Summary, summarise
+from interference_monitor.history import History
+from interference_monitor.record import find_records, read_record
+
+_SEED = re.compile(r"[-_./]?seed[-_=]?\d+", re.IGNORECASE)
+_RUN_NUMBER = re.compile(r"_\d+(?= \(|$)")
+
+
+@dataclass(frozen=True)
+class Run:
+    """All but the table of updates, which for many long runs would not fit in memory."""
+
+    label: str
+    summary: Summary
+    windows: Table
+    evaluations: Table | None
+
+    def curve(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Timesteps and values, empty if not measured. Gaps from divergence stay NaN."""
+        table = self.windows
+        if column == "greedy_return":
+            table, column = self.evaluations or {}, "return"
+        if column == "dormant":
+            layers = [values for name, values in table.items() if name.startswith("dormant/")]
+            table = table | ({column: np.max(layers, axis=0)} if layers else {})
+        if column not in table:
+            return np.empty(0), np.empty(0)
+        shown = np.isfinite(table[column]) | (table.get("nonfinite", 0) > 0)
+        return table["timestep"][shown], table[column][shown]
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+
+    def curve(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Timesteps, and a row of values for each seed: NaN where that seed has none."""
+        curves = [curve for run in self.runs if len((curve := run.curve(column))[0])]
+        if not curves:
+            return np.empty(0), np.empty((1, 0))
+        steps = np.unique(np.concatenate([steps for steps, _ in curves]))
+        return steps, np.array([np.interp(steps, *c, left=np.nan, right=np.nan) for c in curves])
+
+
+def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """The runs at or below `roots`, and a message for each record that could not be read."""
+    names_in: dict[Path, list[str]] = {}
+    for root in (root.expanduser().resolve() for root in roots):
+        if not root.is_dir():
+            raise NotADirectoryError(f"{root} is no folder. Name a run's folder, or one above it.")
+        records = find_records(root)
+        if not records:
+            raise FileNotFoundError(
+                f"{root} holds no run record. Train with the callback and `tensorboard_log`."
+            )
+        for folder, name in records:
+            names_in[folder] = sorted({name, *names_in.get(folder, [])})
+    base = Path(os.path.commonpath([folder.parent for folder in names_in]))
+    runs, problems = [], []
+    for folder, names in sorted(names_in.items()):
+        histories: dict[str, History] = {}
+        for name in names:
+            try:
+                histories[name] = read_record(folder, name)
+            except ValueError as error:
+                problems.append(f"Left out: {error}")
+        runs += _runs_of(folder.relative_to(base).as_posix(), histories)
+    if not runs:
+        raise ValueError(" ".join(problems))
+    return runs, problems
+
+
+def group_seeds(runs: Sequence[Run]) -> list[Group]:
+    """Runs belong together if their settings agree and their names do but for a seed's number."""
+    by_key: dict[tuple[str, tuple[tuple[str, str], ...]], list[Run]] = {}
+    for run in runs:
+        setup = run.summary.info.setup
+        stem = _SEED.sub("", run.label)
+        # SB3 numbers all runs alike, so only known settings can tell that these are seeds.
+        stem = (_RUN_NUMBER.sub("", stem) if setup else stem).strip("/") or "run"
+        by_key.setdefault((stem, tuple(setup.items())), []).append(run)
+    groups = []
+    for (stem, settings), members in by_key.items():
+        rivals = [dict(other) for name, other in by_key if name == stem]
+        own = [f"{k}={v}" for k, v in settings if any(rival.get(k) != v for rival in rivals)]
+        label = members[0].label if len(members) == 1 else f"{stem}, {len(members)} seeds"
+        groups.append(Group(f"{label} ({', '.join(own[:3])})" if own else label, members))
+    return groups
+
+
+def _runs_of(label: str, histories: dict[str, History]) -> list[Run]:
+    """A folder's record of forgetting goes with each of its records of interference."""
+    greedy = {name: history for name, history in histories.items() if not history.info.td_error}
+    main = greedy.get("forgetting")
+    shown = main or next(iter(greedy.values()), None)
+    monitored = {name: history for name, history in histories.items() if name not in greedy}
+    return [
+        Run(
+            label if name == "interference" else f"{label} ({name})",
+            summarise(history, main),
+            history.windows,
+            shown.evaluations if shown else None,
+        )
+        for name, history in (monitored or greedy).items()
+    ]

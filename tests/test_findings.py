@@ -1,0 +1,75 @@
+"""The rules, on curves worked out by hand and on real runs."""
+
+import numpy as np
+import pytest
+from stable_baselines3 import DQN
+
+from interference_monitor.diagnosis.findings import find
+from interference_sb3 import ForgettingCallback, InterferenceCallback
+from runs import small
+
+STEPS = np.arange(1, 11) * 100
+NO_UPDATES = {"timestep": np.empty(0), "accuracy_change": np.empty(0)}
+RISE_AND_FALL = [20, 80, 200, 400, 410, 405, 100, 30, 25, 28]
+
+
+def found(columns, percentages=None, greedy=None):
+    windows = {"timestep": STEPS} | {k: np.broadcast_to(v, 10) * 1.0 for k, v in columns.items()}
+    greedy = greedy and {"timestep": STEPS, "return": np.array(greedy, dtype=float)}
+    return [(f.kind, f.timestep) for f in find(windows, NO_UPDATES, percentages or {}, greedy)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"q": STEPS / 2, "q_low": 0, "q_high": 100}, [("divergence", 500)]),
+        ({"q": STEPS / 4, "q_low": -100, "q_high": 0}, [("divergence", 500)]),
+        ({"q": 150, "q_low": 0, "q_high": 100}, []),
+        ({"q": 1e9, "tail": 1e12, "stderr/tail": 1}, []),
+        ({"return": RISE_AND_FALL}, [("collapse", 700)]),
+        ({"return": np.array(RISE_AND_FALL) - 500}, [("collapse", 700)]),
+        ({"return": [20, 200, 400, 410, 30, 25, 300, 400, 410, 400]}, []),
+        ({"return": [22, 25, 19, 26, 21, 27, 20, 24, 19, 20]}, []),
+        ({"return": np.nan}, []),
+        ({"dormant/a": 0.4, "dormant/b": [0.3] * 4 + [0.97] * 6}, [("dying_units", 500)]),
+        ({"dormant/a": [0.97] * 4 + [0.3] * 6}, []),
+        ({"tail": 1, "stderr/tail": [0.1] * 2 + [0.9] * 8}, [("low_confidence", 300)]),
+    ],
+)
+def test_rules(columns, expected):
+    assert found(columns) == expected
+
+
+def test_concentration_needs_more_than_one_spike():
+    percentages = {"trunk": 1.0, "head": 99.0}
+    steady = {"block/trunk": [1] * 2 + [0.001] * 8, "block/head": 1}
+    assert found(steady, percentages) == [("concentration", 300)]
+    assert found({"block/trunk": 1, "block/head": [1] * 9 + [1e4]}, percentages) == []
+
+
+def test_greedy_returns_overrule_training_returns():
+    assert found({"return": RISE_AND_FALL}, greedy=[500] * 10) == []
+    assert found({"return": 180}, greedy=RISE_AND_FALL) == [("collapse", 700)]
+
+
+def test_the_summary_takes_greedy_returns_from_the_same_model():
+    callback, greedy = InterferenceCallback(), ForgettingCallback("CartPole-v1", eval_freq=10_000)
+    small().learn(50, callback=[callback, greedy])
+    for step, value in zip(STEPS, RISE_AND_FALL, strict=True):
+        greedy.history.add_evaluation({"timestep": step, "return": value})
+    assert "the greedy return fell from 407.5" in str(callback.summary())
+
+
+def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
+    callback = InterferenceCallback()
+    model = DQN("MlpPolicy", "CartPole-v1", 1e-3, target_update_interval=1, seed=0)
+    model.learn(2_400, callback=callback).learn(400, callback=callback, reset_num_timesteps=False)
+    summary = callback.summary()
+    finding = summary.findings[0]
+    assert (finding.kind, model.num_timesteps) == ("divergence", 2_800)
+    assert finding.timestep < 2_000
+    assert "allow only 0 to 100" in finding.evidence
+    assert [record.args[1] for record in caplog.records] == [finding.timestep]
+    lines = str(summary).splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
