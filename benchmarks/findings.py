@@ -56,13 +56,13 @@ def _rate_jumps(early: float, late: float, progress_left: float) -> float:
 
 
 class _SlowTrunk(torch.optim.Adam):
-    """The head steps at the learning rate, and the rest at a hundredth of it."""
+    """The head steps at the learning rate, and the rest at a thousandth of it."""
 
     def step(self, closure: Any = None) -> None:
         trunk = self.param_groups[0]["params"][:-2]
         before = [parameter.detach().clone() for parameter in trunk]
         super().step(closure)
-        torch._foreach_lerp_([parameter.data for parameter in trunk], before, 0.99)
+        torch._foreach_lerp_([parameter.data for parameter in trunk], before, 0.999)
 
 
 _ZOO = Recipe(DQN, CARTPOLE, 40_000, ZOO | {"learning_rate": 2.3e-4})
@@ -70,7 +70,7 @@ _ACROBOT = Recipe(DQN, ACROBOT, 40_000, {"learning_rate": 1e-3, "target_update_i
 _PPO = Recipe(PPO, CARTPOLE, 40_000)
 _SMALL_SAC = {"learning_rate": 2e-3, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}}
 _SAC = Recipe(SAC, PENDULUM, 6_000, _SMALL_SAC)
-_SHORT = replace(_ACROBOT, steps=12_000)
+_SHORT = Recipe(DQN, CARTPOLE, 12_000, {"learning_rate": 1e-3, "target_update_interval": 500})
 RECIPES = {
     "dqn-zoo": _ZOO,
     "sac": _SAC,
@@ -86,18 +86,18 @@ RECIPES = {
     ),
     "dqn-acrobot": _ACROBOT,
     "dqn-defaults": Recipe(DQN, CARTPOLE, 30_000),
-    "dqn-rate-jump": _ACROBOT.but(learning_rate=partial(_rate_jumps, 1e-3, 3e-1)),
+    "dqn-rate-jump": _ZOO.but(learning_rate=partial(_rate_jumps, 1e-3, 3e-1)),
     "dqn-zoo-high-rate": replace(_ZOO, steps=16_000).but(learning_rate=3e-2),
     "dqn-no-target": Recipe(DQN, CARTPOLE, 10_000).but(
         target_update_interval=1, learning_rate=1e-3
     ),
     "dqn-fast-head": replace(_SHORT, built_in=("concentration",)).but(
-        learning_rate=5e-2, policy_kwargs={"optimizer_class": _SlowTrunk}
+        learning_rate=2e-2, policy_kwargs={"optimizer_class": _SlowTrunk}
     ),
     "dqn-few-rows": replace(
-        _SHORT, monitor={"probe_size": 4, "measure_every": 1}, built_in=("low_confidence",)
+        _SHORT, monitor={"probe_size": 2, "measure_every": 1}, built_in=("low_confidence",)
     ),
-    "dqn-few-updates": replace(_SHORT, monitor={"measure_every": 24}, built_in=("low_confidence",)),
+    "dqn-few-updates": replace(_SHORT, monitor={"measure_every": 30}, built_in=("low_confidence",)),
 }
 _ELU = {"net_arch": [256, 256], "activation_fn": nn.ELU}
 ADVICE = [

@@ -98,6 +98,8 @@ class Estimator:
         scale = np.ones(len(updates))
         if reservoir is not None:
             scale = _leave_out_the_future(by_row, updates, reservoir, probe)
+        if sampler is not None:
+            sampler.judge(probe, by_row[:-2])
         means = (by_row @ probe.weights).numpy() * scale[:, None]
         means[-1, :, 0] += centre.numpy()
         means[:, ~np.isfinite(means).all(axis=(0, 2))] = np.nan

@@ -165,7 +165,8 @@ class Meter:
 
     def _plan(self, estimator: Estimator) -> None:
         one_in = self._settings.measure_every
-        self._sampler.size = self._row_choices[0]
+        choices, self._sampler.size = self._row_choices, self._row_choices[0]
         if one_in == "auto":
-            self._sampler.size, one_in = estimator.cost_model.plan(self._row_choices)
+            enough = min((n for n in choices if n >= self._sampler.rows_needed), default=choices[0])
+            self._sampler.size, one_in = estimator.cost_model.plan(choices, enough)
         self._schedule.set_share(one_in)

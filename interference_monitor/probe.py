@@ -5,6 +5,7 @@ mean. Rows are drawn in two rounds, each with known probabilities, and weighted 
 the weighted sum is unbiased however poor the scores are.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -17,13 +18,16 @@ from interference_monitor.transitions import Transitions
 # For each row: its TD error, and how far a typical update moves its value.
 Scorer: TypeAlias = Callable[[Transitions], tuple[np.ndarray, np.ndarray]]
 
-# The later choices serve where they let every update be measured.
+# Fewer rows serve where they are precise enough, or let every update be measured.
 DEFAULT_ROWS = (384, 256, 192, 128)
 REPLICATES = 24
 _MAX_CANDIDATES_PER_ROW = 16
 _UPDATES_PER_CANDIDATE = 6
 _ROWS_PER_BAND = 4
 _KINDS = 6
+# The aim: a little under half the error of the paper's 1,000 uniform rows.
+_UNIFORM_ROWS, _ERROR_RATIO = 1_000, 0.45
+_CHECKED_UPDATES = 32
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class ProbeSampler:
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         self.size = size
         self._rng = rng
+        self.rows_needed = math.inf
         self._error_by_kind = np.full(_KINDS, np.nan)
 
     def draw(self, pool: Transitions, population: int, updates: int, score: Scorer) -> Probe:
@@ -101,6 +106,17 @@ class ProbeSampler:
         squares = np.bincount(kinds, weights * _finite(errors) ** 2, _KINDS)
         seen = mass > 0
         self._error_by_kind[seen] = np.sqrt(squares[seen] / mass[seen])
+
+    def judge(self, probe: Probe, changes: torch.Tensor) -> None:
+        """From accuracy changes (blocks, updates, rows), see how many rows meet the aim."""
+        totals = changes[:, :: math.ceil(changes.shape[1] / _CHECKED_UPDATES)].sum(dim=0)
+        sums = totals @ probe.weights
+        uniform = float((totals - sums[:, :1]).square().sum(dim=0) @ probe.weights[:, 0])
+        ours = float(sums[:, 1:].square().mean(dim=1).sum())
+        if 0 < ours < math.inf and 0 < uniform < math.inf:
+            needed = len(probe.rows) * ours / (uniform / _UNIFORM_ROWS) / _ERROR_RATIO**2
+            earlier = needed if self.rows_needed == math.inf else self.rows_needed
+            self.rows_needed = max(needed, math.sqrt(needed * earlier))  # quick up, slow down
 
     def _draw_by_kind(self, pool: Transitions, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The first round needs no network: terminal and rewarded rows tend to stay hard."""

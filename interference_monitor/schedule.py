@@ -74,16 +74,16 @@ class CostModel:
         self._pairs += len(misses)
         self._misses += misses.sum(axis=0)
 
-    def plan(self, rows: Sequence[int]) -> tuple[int, int]:
-        """The rows to use, of some choices from most to fewest, and one update in how many."""
+    def plan(self, rows: Sequence[int], for_share: int) -> tuple[int, int]:
+        """The most `rows` that every update can afford, else `for_share`; and one in how many."""
         rates = self._misses / self._pairs
         for count in rows:
             if self._measuring(count, *rates) <= _BUDGET_FOR_ALL * self._training:
                 return count, 1
         # The first update of a run can reuse neither the last one's values nor its targets.
         rates[:2] += (1 - rates[:2]) / RUN_LENGTH
-        one_in = self._measuring(rows[0], *rates) / (_BUDGET_FOR_SHARE * self._training)
-        return rows[0], min(math.ceil(one_in), MAX_ONE_IN)
+        one_in = self._measuring(for_share, *rates) / (_BUDGET_FOR_SHARE * self._training)
+        return for_share, min(math.ceil(one_in), MAX_ONE_IN)
 
     def _measuring(
         self, rows: int, new_start: float, new_target: float, new_inputs: float

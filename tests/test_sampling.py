@@ -127,21 +127,19 @@ def test_a_tiny_change_on_a_large_value_keeps_its_sign():
 
 
 def test_the_default_estimates_the_exact_value_and_repeats():
-    def run():
-        callbacks = [
-            InterferenceCallback.paper(reservoir_size=5_000, name="exact"),
-            *(InterferenceCallback(seed=seed, name=f"s{seed}") for seed in (0, 1)),
-        ]
+    def run(seeds):
+        callbacks = [InterferenceCallback(seed=seed, name=f"s{seed}") for seed in range(seeds)]
+        callbacks.append(InterferenceCallback.paper(reservoir_size=5_000))
         small(train_freq=8, target_update_interval=400).learn(4_000, callback=callbacks)
         return [callback.history.updates for callback in callbacks]
 
-    (exact, first, other), (_, again, _) = run(), run()
-    assert_same_tables(first, again)
-    assert (first["accuracy_change"] != other["accuracy_change"]).any()
-    errors = first["accuracy_change"] - exact["accuracy_change"]
+    *tables, exact = run(8)
+    assert_same_tables(run(1)[0], tables[0])
+    errors = np.array([table["accuracy_change"] - exact["accuracy_change"] for table in tables])
+    stderrs = np.array([table["stderr"] for table in tables])
+    assert (errors[0] != errors[1]).any()
     assert errors.std() < 0.15 * exact["accuracy_change"].std()
-    sampled = first["stderr"] > 0
-    assert 0.8 < np.mean(np.abs(errors[sampled]) < 1.645 * first["stderr"][sampled]) < 0.97
+    assert 0.8 < np.mean((np.abs(errors) < 1.645 * stderrs)[stderrs > 0]) < 0.97
 
 
 def test_auto_measures_all_of_a_small_network_and_a_share_of_a_large_one():

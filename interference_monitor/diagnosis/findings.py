@@ -16,11 +16,12 @@ COLLAPSED_BELOW = 0.5
 """Of the way from the worst earlier return to the best."""
 DYING_ABOVE = 0.85
 CONCENTRATED_ABOVE = 0.95
-TOO_NOISY = 0.6
+TOO_NOISY = 0.5
 
 _MIN_POINTS = 6
 _RECENT_SHARE = 0.2
 _GAIN_OVER_NOISE = 4
+_LEAST_FALL = 0.4
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def _collapse(table: Table, source: str) -> Finding | None:
     recent = np.median(returns[-_recent(returns) :])
     noise = np.median(np.abs(np.diff(returns)))
     limit = worst + COLLAPSED_BELOW * (best - worst)
-    if best - recent <= _GAIN_OVER_NOISE * noise or recent >= limit:
+    least = max(_GAIN_OVER_NOISE * noise, _LEAST_FALL * max(abs(best), abs(recent)))
+    if best - recent <= least or recent >= limit:
         return None
     return Finding(
         "collapse",
