@@ -61,6 +61,9 @@ class Estimator:
             self._companions = Companions(learner, self._network, self.snapshots, structure)
             self.cost_model = CostModel(self._sizes(batch), learner.workload)
 
+    def is_outdated(self) -> bool:
+        return self._network.is_outdated() or self._target.is_outdated()
+
     def measure(
         self,
         updates: Sequence[Update],
@@ -120,6 +123,8 @@ class Estimator:
         last, companions = updates[-1], self._companions
         batches = self._weighted_batches(probe, last)
         signals = error_split(errors, probe) | companions.network_signals(len(updates), batches)
+        if not errors[-1].isfinite().all():
+            signals.pop("policy_churn", None)  # The argmax of NaN never changes.
         if reservoir is not None:  # Another task's rewards would say nothing of this Q.
             target = self._target_of(len(updates) - 1)
             signals |= companions.value_bounds(reservoir.rows, last, target)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.history import History
+from interference_monitor.history import History, latest_branch
 from interference_monitor.log import Output
 from interference_monitor.measures import iteration_forgetting, tail_mean
 from interference_monitor.record import read_record
@@ -34,9 +34,11 @@ class ForgettingLog:
         """Write to a run's folder from now on. A resumed run remembers the returns found there."""
         name = self._output.name
         if folder and timestep and not self._returns:
-            with suppress(FileNotFoundError):
-                earlier = read_record(folder, name).evaluations
-                self._returns = list(earlier["return"][earlier["timestep"] <= timestep])
+            with suppress(OSError, ValueError):  # No earlier record is no reason not to train.
+                earlier = latest_branch(read_record(folder, name).evaluations)
+                for row in np.flatnonzero(earlier["timestep"] <= timestep):
+                    self.history.add_evaluation({n: cells[row] for n, cells in earlier.items()})
+                    self._returns.append(earlier["return"][row])
         self._output = Output(self.history, name, folder, writer)
 
     def add(self, timestep: int, returns: np.ndarray) -> None:

@@ -143,6 +143,17 @@ class History:
         self._evaluations.append(columns)
 
 
+def latest_branch(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Without the rows that a later one went back past, as when a checkpoint is resumed.
+
+    >>> latest_branch({"timestep": np.array([1, 2, 3, 4, 3, 4, 5])})
+    {'timestep': array([1, 2, 3, 4, 5])}
+    """
+    steps = table["timestep"]
+    kept = steps < np.minimum.accumulate(np.append(steps, np.inf)[::-1])[::-1][1:]
+    return {name: column[kept] for name, column in table.items()}
+
+
 def _table(rows: list[dict[str, float]], always: tuple[str, ...]) -> dict[str, np.ndarray]:
     names = dict.fromkeys(chain(always, *rows))
     return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}

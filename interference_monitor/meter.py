@@ -70,6 +70,8 @@ class Meter:
             return f"all {len(self._eval_set):,} of eval_set"
         if self._sampler.size == self._settings.reservoir_size:
             return f"all of a uniform sample of up to {self._sampler.size:,} past transitions"
+        if self.past.count <= min(self._sampler.size, self._settings.reservoir_size or math.inf):
+            return "all past transitions"
         return f"{self._sampler.size:,} weighted ones that stand for all past transitions"
 
     def prepare(self, sample: Transitions | None = None) -> Estimator:
@@ -155,8 +157,8 @@ class Meter:
         self.wants_companions = False
         if self._open is not None:
             self.estimator.snapshots.move_start_to_front(len(saved))
-        self._plan(self.estimator)
         self._deliver(measured)
+        self._plan(self.estimator)
 
     def _take_saved(self) -> list[Update]:
         saved, self._saved = self._saved, []

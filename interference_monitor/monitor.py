@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -75,7 +75,12 @@ class InterferenceMonitor:
     def observe(
         self, observation: Any, action: Any, reward: Any, next_observation: Any, terminated: Any
     ) -> None:
-        """Note one transition, or one from each of several environments. Arrays are copied."""
+        """Note one transition, or one from each of several environments. Arrays are copied.
+
+        `next_observation` may be None where the episode terminated.
+        """
+        if next_observation is None and terminated:
+            next_observation = observation
         began = perf_counter()
         count = self._meter.observe(observation, action, reward, next_observation, terminated)
         for hooks in self._hooks:
@@ -92,6 +97,8 @@ class InterferenceMonitor:
 
     def attach(self, optimizer: Optimizer) -> "InterferenceMonitor":
         """Take every step of `optimizer` as an update, until `close`. Returns the monitor."""
+        if self._log is None:
+            raise RuntimeError("The monitor is closed.")
         if self._hooks:
             raise RuntimeError("Already attached. For several optimizers use `monitor.update()`.")
         self._hooks.append(StepHooks(optimizer, self.begin_update, self.end_update))
@@ -144,7 +151,8 @@ class InterferenceMonitor:
         self._measure_saved()
         self._meter.release()
         if self._log is not None:
-            self._log.close(self._step, self.summarise)
+            with self._guarded():
+                self._log.close(self._step, self.summarise)
             self._log = None
         if self._own_writer is not None:
             self._own_writer.close()
@@ -184,6 +192,12 @@ class InterferenceMonitor:
         self._clock, self._clock_step = perf_counter(), (timestep, self._info.updates)
         _unclosed.add(self)
 
+    def set_learner(self, learner: Learner) -> None:
+        """Go on with networks that were rebuilt in the middle of training."""
+        self._measure_saved()
+        self._meter.release()
+        self._meter.learner = learner
+
     def begin_update(self, timestep: int | None = None) -> None:
         """Save the weights if this update is to be measured. Replaces one that never ended."""
         meter, info, log = self._meter, self._info, self._log
@@ -197,7 +211,8 @@ class InterferenceMonitor:
             self._measure_saved()
         began = perf_counter()
         if meter.estimator is None and not self._failed and meter.has_rows:
-            self._prepare(None)
+            with self._guarded() if info.blocks else nullcontext():  # Refuse only at the start.
+                self._prepare(None)
         meter.begin(info.updates + 1, info.timestep, self._iteration)
         info.monitor_seconds += perf_counter() - began
 
@@ -258,16 +273,25 @@ class InterferenceMonitor:
             )
         self._info.blocks = blocks
 
-    def _measure_saved(self) -> None:
-        began = perf_counter()
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Whatever goes wrong in here, it must not cost the user's run."""
         try:
-            self._meter.measure_saved()
-        except Exception as error:  # Whatever went wrong here, it must not cost the user's run.
+            yield
+        except Exception as error:
             self._failed = True
             self._meter.release()
             problem = f"Measuring stopped at update {self._info.updates:,}: {error!r}"
             self.note(problem)
-            warnings.warn(f"{self._settings.name}: {problem}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"{self._settings.name}: {problem}", RuntimeWarning, stacklevel=4)
+
+    def _measure_saved(self) -> None:
+        began = perf_counter()
+        if self._meter.estimator is not None and self._meter.estimator.is_outdated():
+            self._meter.release()  # The saved weights may be those of a discarded layer.
+            self.note("A layer was replaced, so the updates around that were not measured.")
+        with self._guarded():
+            self._meter.measure_saved()
         now = perf_counter()
         # Time since a crash or a close, when nothing has moved, is not training.
         if self._clock_step != (step := (self._info.timestep, self._info.updates)):
@@ -285,7 +309,8 @@ class InterferenceMonitor:
     def _close_window(self, log: Log) -> None:
         self._measure_saved()
         began = perf_counter()
-        log.close_window(self._step)
+        with self._guarded():
+            log.close_window(self._step)
         self._meter.wants_companions = True
         self._info.monitor_seconds += perf_counter() - began
 

@@ -19,6 +19,7 @@ class Past:
         self._reservoir = Reservoir(capacity, rng)
         self._staged: list[tuple[Any, ...]] = []
         self._step_limit = 0
+        self._shapes: list[Any] = []
         self.count = 0
 
     @property
@@ -32,9 +33,9 @@ class Past:
         )
         if step[2].ndim == 0:
             step = tuple(map_observations(lambda array: array[None], field) for field in step)
-        if not self._step_limit:
-            step_bytes = max(1, Transitions(*step).nbytes)
-            self._step_limit = max(1, min(_MAX_STAGED_STEPS, _MAX_STAGED_BYTES // step_bytes))
+        shapes = [map_observations(_row_shape, field) for field in step]
+        if shapes != self._shapes or len(step[2]) != len(step[4]):
+            self._check(step, shapes)
         self._staged.append(step)
         self.count += len(step[2])
         return len(step[2])
@@ -51,13 +52,25 @@ class Past:
         self._reservoir.settle(until)
         return self._reservoir
 
+    def _check(self, step: tuple[Any, ...], shapes: list[Any]) -> None:
+        """A bad step is refused now, and not a thousand steps later when it is stored."""
+        step_bytes = max(1, Transitions(*step).nbytes)
+        if self._shapes:
+            raise ValueError(
+                f"This step has the shapes {shapes}, but the first had {self._shapes}."
+            )
+        self._shapes = shapes
+        self._step_limit = max(1, min(_MAX_STAGED_STEPS, _MAX_STAGED_BYTES // step_bytes))
+
     def _offer_staged(self) -> None:
         if self._staged:
             steps, self._staged = self._staged, []
             batch = Transitions(*(_join(field) for field in zip(*steps, strict=True)))
-            # An integer first reward must not make the reservoir round all later ones.
-            batch = batch.replace(rewards=batch.rewards.astype(np.float64))
             self._reservoir.offer(batch.__getitem__, 0, len(batch))
+
+
+def _row_shape(array: np.ndarray) -> tuple[int, ...]:
+    return array.shape[1:]
 
 
 def _copy(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The run record: a history on disk, one line of JSON per window. See docs/record.md."""
 
 import base64
+import glob
 import itertools
 import json
 import math
@@ -18,6 +19,7 @@ from interference_monitor.history import History, RunInfo, row_type
 FORMAT = "interference-monitor record"
 VERSION = 1
 
+_COUNTS = ("updates", "monitor_seconds", "total_seconds")
 _FILE_NAME = re.compile(r"([\w-]+)\.(\d+)\.jsonl")
 
 
@@ -67,28 +69,41 @@ class RecordWriter:
 def read_record(path: str | os.PathLike[str], name: str = "interference") -> History:
     """Open a record file, or all the records called `name` in a run's folder as one history.
 
-    The run may still be going or may have been killed: a last line that was cut off is skipped.
+    The run may still be going or may have been killed. A cut-off last line is skipped, and so is
+    a file that cannot be read beside others that can; `info.notes` then says so.
     """
     path = Path(path).expanduser()
     files = [file for _, file in sorted(_parts(path, name).items())] if path.is_dir() else [path]
-    if len(files) > 1:  # A process killed right at its start must not hide the other parts.
-        files = [file for file in files if file.stat().st_size] or files
     if not files:
         found = [f"{folder.relative_to(path)}: {other}" for folder, other in find_records(path)]
         hint = f" It has, by folder and name, {found[:10]}." if found else ""
         raise FileNotFoundError(f"{path} holds no record called {name}.<number>.jsonl.{hint}")
-    history = History()
-    earlier = RunInfo()
+    history, earlier, errors = History(), None, []
     for file in files:
-        header, *entries = _entries(file)
         try:
-            start = RunInfo(**header["info"])
-            if not start.updates:  # Another monitor took over, and counted from zero.
-                earlier = history.info
-            _extend(history, earlier, [header, *entries])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{file} cannot be read: {error}") from error
+            earlier = _read_part(file, history, earlier)
+        except (OSError, ValueError) as error:
+            errors.append(error)
+    if len(errors) == len(files):
+        raise errors[0]
+    history.info.notes += [f"Left out: {error}" for error in errors]
     return history
+
+
+def _read_part(file: Path, history: History, earlier: RunInfo | None) -> RunInfo:
+    """Add `file` to `history`. Takes and returns what to add to its monitor's own counts."""
+    entries = _entries(file)
+    try:
+        start = RunInfo(**entries[0]["info"])
+        if earlier is None or not start.updates:  # A monitor that is new to this folder.
+            so_far = history.info
+            earlier = replace(
+                so_far, **{n: getattr(so_far, n) - getattr(start, n) for n in _COUNTS}
+            )
+        _extend(history, earlier, entries)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{file} cannot be read: {error}") from error
+    return earlier
 
 
 def _to_json(columns: dict[str, float]) -> dict[str, float | None]:
@@ -101,7 +116,9 @@ def _from_json(columns: dict[str, float | None]) -> dict[str, float]:
 
 def find_records(root: Path) -> list[tuple[Path, str]]:
     """The folder and the name of each record at or below `root`."""
-    matches = ((file, _FILE_NAME.fullmatch(file.name)) for file in root.rglob("*.jsonl"))
+    # Unlike `Path.rglob`, this follows links to folders.
+    files = (root / name for name in glob.iglob("**/*.jsonl", root_dir=root, recursive=True))
+    matches = ((file, _FILE_NAME.fullmatch(file.name)) for file in files)
     return sorted({(file.parent, match[1]) for file, match in matches if match})
 
 
@@ -138,17 +155,17 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
     if history.info.blocks and info.blocks and history.info.blocks != info.blocks:
         raise ValueError(
             f"its blocks {info.blocks} differ from {history.info.blocks} before it. "
-            "Open the files one by one."
+            "`read_record` opens this file alone."
         )
     if name := entries[-1].get("cut_off"):
         info.notes.append(f"{name} is cut off in its last line, so one window may be missing.")
+    packed = (base64.b64decode(entry.get("updates", ""), validate=True) for entry in entries)
+    rows = np.frombuffer(bytearray().join(packed), dtype=row_type(len(info.blocks)))
+    rows["update"] += earlier.updates
+    rows["iteration"] += max(earlier.updates, 0)  # more than there were iterations
+    history.add_rows(rows)
     for entry in entries:
         if "window" in entry:
-            packed = bytearray(base64.b64decode(entry["updates"], validate=True))
-            rows = np.frombuffer(packed, dtype=row_type(len(info.blocks)))
-            rows["update"] += earlier.updates
-            rows["iteration"] += earlier.updates  # more than there were iterations
-            history.add_rows(rows)
             history.add_window(_from_json(entry["window"]))
         if entry.get("worst"):
             history.add_worst(
@@ -160,9 +177,7 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
         info,
         blocks=info.blocks or history.info.blocks,
         notes=list(dict.fromkeys(history.info.notes + info.notes)),
-        updates=earlier.updates + info.updates,
         longest_iteration=max(earlier.longest_iteration, info.longest_iteration),
         diverged=earlier.diverged or info.diverged,
-        monitor_seconds=earlier.monitor_seconds + info.monitor_seconds,
-        total_seconds=earlier.total_seconds + info.total_seconds,
+        **{name: getattr(earlier, name) + getattr(info, name) for name in _COUNTS},
     )

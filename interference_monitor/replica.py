@@ -23,6 +23,7 @@ class Replica:
 
     def __init__(self, original: nn.Module) -> None:
         self.module = _private_copy(original)
+        self._children = [(part._modules, dict(part._modules)) for part in original.modules()]
         self.live_slots = list(_slots(original).values())
         slots = _slots(self.module)
         self.names = list(slots)
@@ -46,6 +47,10 @@ class Replica:
             if isinstance(value, int | float) and name != "training"
         ]
         self.load_live()
+
+    def is_outdated(self) -> bool:
+        """Whether a layer of the original has been replaced, added or removed."""
+        return any(now != then for now, then in self._children)
 
     def views(self, states: torch.Tensor) -> list[torch.Tensor]:
         """One view per tensor into rows of bytes, keeping any leading axes."""

@@ -80,11 +80,18 @@ class Reservoir:
         slots, winners = np.unique(slots[newest_first], return_index=True)
         chosen = newest_first[winners]
         self._arrivals[slots] = arrivals[chosen]
-        storage = self._storage.columns()
         step = max(1, _FETCH_BYTES * capacity // self._storage.nbytes)
         for first in range(0, len(slots), step):
             part = slice(first, first + step)
-            for name, column in fetch(start + chosen[part]).columns().items():
+            rows = fetch(start + chosen[part]).columns()
+            storage = self._storage.columns()
+            if not all(
+                np.can_cast(rows[name].dtype, storage[name].dtype, "same_kind") for name in rows
+            ):
+                # The first rows happened to hold whole numbers.
+                wider = {n: c.astype(np.result_type(c, rows[n])) for n, c in storage.items()}
+                self._storage, storage = Transitions.from_columns(wider), wider
+            for name, column in rows.items():
                 storage[name][slots[part]] = column
 
     def _allocate(self, row: Transitions) -> Transitions:

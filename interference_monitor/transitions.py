@@ -67,9 +67,23 @@ class Transitions:
                 columns[name] = value
         return columns
 
+    @staticmethod
+    def from_columns(columns: Mapping[str, np.ndarray]) -> "Transitions":
+        """The inverse of `columns`."""
+        fields: dict[str, Any] = {}
+        for column_name, column in columns.items():
+            name, nested, key = column_name.partition(_KEY_SEPARATOR)
+            if nested:
+                fields.setdefault(name, {})[key] = column
+            else:
+                fields[name] = column
+        return Transitions(**fields)
+
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Transitions":
         """Apply `function` to every array."""
-        return _from_columns({name: function(part) for name, part in self.columns().items()})
+        return Transitions.from_columns(
+            {name: function(part) for name, part in self.columns().items()}
+        )
 
     def replace(self, **fields: Any) -> "Transitions":
         """The same rows with some fields exchanged."""
@@ -78,7 +92,9 @@ class Transitions:
     @staticmethod
     def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
         parts = [batch.columns() for batch in batches]
-        return _from_columns({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+        return Transitions.from_columns(
+            {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a compressed NumPy archive at exactly `path`; a failed write leaves the old one."""
@@ -98,7 +114,7 @@ class Transitions:
                 columns = dict(archive)
             version = int(columns.pop("version", FILE_VERSION))
             if version <= FILE_VERSION:
-                return _from_columns(columns)
+                return Transitions.from_columns(columns)
         except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path} is not a file of transitions: {error}") from error
         raise ValueError(f"{path} has the newer format {version}. Upgrade interference-monitor.")
@@ -132,17 +148,6 @@ def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
     if isinstance(observations, dict):
         return {key: function(part) for key, part in observations.items()}
     return function(observations)
-
-
-def _from_columns(columns: Mapping[str, np.ndarray]) -> Transitions:
-    fields: dict[str, Any] = {}
-    for column_name, column in columns.items():
-        name, nested, key = column_name.partition(_KEY_SEPARATOR)
-        if nested:
-            fields.setdefault(name, {})[key] = column
-        else:
-            fields[name] = column
-    return Transitions(**fields)
 
 
 def _observations(name: str, value: Any) -> Observations:

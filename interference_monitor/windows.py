@@ -15,8 +15,8 @@ from interference_monitor.sampling import Estimate, UpdateSample
 STDERR = "stderr/"
 DEFAULT_WINDOW = 2_000
 
-# Healthy runs overestimate too, so Q may leave its range by this share of the range.
-_BOUND_SLACK = 1.0
+# Initial weights give values of about this size at most, however small the rewards are.
+_INITIAL_Q = 10.0
 _POOLED_WINDOWS = 10
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
@@ -41,11 +41,14 @@ def window_for(total_timesteps: float) -> int:
 
 
 def divergence_in(window: Mapping[str, float]) -> str | None:
-    """The evidence, if a row of `History.windows` shows a diverged network."""
+    """The evidence, if a row of `History.windows` shows a diverged network.
+
+    Healthy runs overestimate too, so Q may leave its range by the width of that range.
+    """
     if window.get("nonfinite"):
         return "values or targets were NaN or infinite."
     q, low, high = (window.get(name, math.nan) for name in ("q", "q_low", "q_high"))
-    slack = _BOUND_SLACK * (high - low)
+    slack = max(high - low, _INITIAL_Q)
     if q > high + slack or q < low - slack:
         return f"mean Q was {q:.4g}, but rewards and gamma allow only {low:.3g} to {high:.3g}."
     return None
@@ -103,7 +106,8 @@ def _curves(
     harm = _clipped(np.sum(list(by_block.values()), axis=0))
     yield "tail", harm, sample.tail_mean(harm[:, 0])
     yield "mean", harm, sample.mean(harm[:, 0])
-    yield "max", harm, Estimate(np.arange(len(harm)) == harm[:, 0].argmax())
+    unseen = 0.0 if sample.is_whole else math.nan  # A sample cannot bound what it left out.
+    yield "max", harm, Estimate(np.arange(len(harm)) == harm[:, 0].argmax(), unseen)
     for block, changes in by_block.items():
         harm = _clipped(changes)
         yield f"block/{block}", harm, sample.tail_mean(harm[:, 0])

@@ -22,7 +22,7 @@ from interference_sb3 import (
     TileCodingExtractor,
 )
 from reference import MLP_BLOCKS, Reference, dqn_reference, in_float64, tensors
-from runs import fingerprint, random_transitions, small
+from runs import DenseExtractor, Every, fingerprint, random_transitions, small
 
 FAMILY = [DQN, FQI, API]
 STAGED = ["ORLPolicy", "SRNNPolicy", "OMLPolicy", "OnlineAwarePolicy"]
@@ -153,6 +153,10 @@ def test_her():
         API, env, policy="OMLPolicy", replay_buffer_class=stable_baselines3.HerReplayBuffer
     )
     assert np.isfinite(model.learn(30).logger.name_to_value["train/loss"])
+    # Relabelling makes successes common, so alike minibatches all have some.
+    model._minibatch_size = 200
+    successes = (model._sample_minibatches(10).returns == 0).view(10, -1).float().mean(dim=1)
+    assert successes.min() > successes.max() / 2
 
 
 @pytest.mark.parametrize("policy", STAGED)
@@ -192,9 +196,10 @@ def test_a_custom_network_and_the_users_hooks_are_respected():
         small(DQN, policy=with_own_network(ORLPolicy)).learn(30)
 
 
-def test_stock_dqn_names_the_fix():
+@pytest.mark.parametrize("policy", [OMLPolicy, *STAGED])
+def test_stock_dqn_names_the_fix(policy):
     with pytest.raises(TypeError, match="from interference_sb3 import DQN"):
-        small(stable_baselines3.DQN, policy=OMLPolicy).learn(30)
+        small(stable_baselines3.DQN, policy=policy).learn(30)
 
 
 @pytest.mark.parametrize(
@@ -233,3 +238,25 @@ def test_tile_coding_needs_bounds_and_works_under_the_monitor():
     callback = InterferenceCallback.paper()
     model.learn(40, callback=callback)
     assert callback.history.updates["accuracy_change/trunk"].all()
+
+
+def test_he_initialisation_spares_a_custom_extractor():
+    class Pretrained(DenseExtractor):
+        def __init__(self, space):
+            super().__init__(space)
+            self.layers[0].weight.data.fill_(0.5)
+
+    model = small(FQI, policy_kwargs={"features_extractor_class": Pretrained})
+    assert (model.q_net.features_extractor.layers[0].weight == 0.5).all()
+
+
+def test_a_policy_rebuilt_mid_run_goes_on_learning():
+    def rebuild(model):
+        model.policy._build(model.lr_schedule)
+        model._create_aliases()
+
+    stock, ours = (
+        small(algorithm).learn(100, callback=Every(61, rebuild)).policy.state_dict()
+        for algorithm in (stable_baselines3.DQN, DQN)
+    )
+    torch.testing.assert_close(ours, stock, atol=1e-5, rtol=0)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecNormalize
 
 from environments import Logged, Noise
 from interference_monitor import Batch, Transitions
@@ -62,3 +62,26 @@ def test_a_buffer_loaded_mid_run_becomes_the_past(tmp_path):
     load = Every(100, lambda model: model.load_replay_buffer(tmp_path / "buffer"))
     small().learn(150, callback=[callback, load])
     assert len(callback.transitions) == 350
+
+
+class Penalised(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        observations, rewards, dones, infos = self.venv.step_wait()
+        return observations, np.full_like(rewards, -5), dones, infos
+
+
+@pytest.mark.parametrize("norm_reward", [False, True])
+def test_a_reward_wrapper_outside_vec_normalize(norm_reward):
+    env = Penalised(VecNormalize(make_vec_env(Noise), norm_obs=False, norm_reward=norm_reward))
+    callback = InterferenceCallback()
+    model = small(PPO, env).learn(32, callback=callback)
+    assert set(learner_for(model).normaliser()(callback.transitions).rewards) == {-5}
+
+
+def test_the_summary_says_when_returns_span_several_steps():
+    callback = InterferenceCallback()
+    small(n_steps=3).learn(40, callback=callback)
+    assert "up to 3 steps" in str(callback.summary())

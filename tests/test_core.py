@@ -157,7 +157,8 @@ def test_an_update_asks_nothing_of_the_host(monkeypatch):
 def test_one_forward_pass_an_update():
     network = mlp(64)
     optimizer = torch.optim.Adam(network.parameters())
-    monitor = InterferenceMonitor.paper(QLearner(network, mlp(64)), eval_set=ROWS).attach(optimizer)
+    learner = QLearner(network, mlp(64))
+    monitor = InterferenceMonitor.paper(learner, eval_set=ROWS, companions=False).attach(optimizer)
     for _ in range(100):
         step(network, optimizer)
     with FlopCounterMode(display=False) as one_pass:
@@ -223,3 +224,15 @@ def test_the_core_loads_no_rl_library_and_no_upper_layer():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "interference_monitor.monitor" in loaded
     assert not any(name in loaded for name in ("gymnasium", "stable_baselines3", ".diagnosis"))
+
+
+def test_observe_takes_what_loops_give_and_refuses_the_rest():
+    monitor = InterferenceMonitor(QLearner(mlp()))
+    monitor.observe([0, 0, 0, 0], 0, 1, None, True)
+    monitor.observe([0.5] * 4, 1, 0.25, [0.75] * 4, False)
+    for following in (None, [1.0] * 3):
+        with pytest.raises(ValueError, match="next_observations"):
+            monitor.observe([0.5] * 4, 1, 0.25, following, False)
+    with pytest.raises(ValueError, match="the first had"):
+        monitor.observe([0.5] * 3, 1, 0.25, [0.5] * 3, False)
+    assert monitor.transitions.next_observations.tolist() == [[0] * 4, [0.75] * 4]

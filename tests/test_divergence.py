@@ -30,6 +30,7 @@ def test_values_that_are_not_finite(factor, tmp_path):
     assert list(np.isnan(updates["interference"])) == list(updates["timestep"] > 301)
     assert np.isnan(callback.history.iterations["interference"][-1])
     assert [f.timestep for f in summary.findings if f.kind == "divergence"] == [302]
+    assert list(curve(tmp_path / "DQN_1", "interference_companions/policy_churn"))[-1] == 300
     assert np.isfinite(summary.interference)
     assert list(curve(tmp_path / "DQN_1", "interference/tail")) == [100, 200, 300]
     assert curve(tmp_path / "DQN_1", "interference/nonfinite_updates") == {400: 50, 500: 50}

@@ -31,6 +31,8 @@ def found(columns, percentages=None, greedy=None):
         ({"return": [20, 200, 400, 410, 30, 25, 300, 400, 410, 400]}, []),
         ({"return": [22, 25, 19, 26, 21, 27, 20, 24, 19, 20]}, []),
         ({"return": np.nan}, []),
+        ({"return": [24, 20] + [9.5] * 8}, []),
+        ({"q": 0.4, "q_low": -0.1, "q_high": 0}, []),
         ({"dormant/a": 0.4, "dormant/b": [0.3] * 4 + [0.97] * 6}, [("dying_units", 500)]),
         ({"dormant/a": [0.97] * 4 + [0.3] * 6}, []),
         ({"tail": 1, "stderr/tail": [0.1] * 2 + [0.9] * 8}, [("low_confidence", 300)]),
@@ -73,3 +75,14 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
     lines = str(summary).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
+
+
+def test_too_few_greedy_returns_hide_no_collapse():
+    windows = {"timestep": STEPS, "return": np.array(RISE_AND_FALL)}
+    greedy = {"timestep": STEPS[:2], "return": np.array([500, 500])}
+    assert [finding.kind for finding in find(windows, NO_UPDATES, {}, greedy)] == ["collapse"]
+
+
+def test_a_resumed_run_can_collapse_from_its_first_point():
+    windows = {"timestep": 5_000 + STEPS, "return": np.array([500, 490] + [20] * 8)}
+    assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == [5_300]

@@ -59,7 +59,7 @@ def test_forgetting_in_history_events_and_record(tmp_path):
     callback = ForgettingCallback.paper("CartPole-v1", n_eval_episodes=4)
     assert callback.forgetting is None
     small(FQI, tensorboard_log=tmp_path, learning_rate=1e-2).learn(600, callback=callback)
-    table, folder = callback.history.evaluations, tmp_path / "DQN_1"
+    table, folder = callback.history.evaluations, tmp_path / "FQI_1"
     returns = list(table["return"])
     forgetting = [max(returns[:k]) - returns[k] for k in range(1, 12)]
     assert list(table["timestep"]) == list(range(50, 601, 50))
@@ -84,7 +84,14 @@ def test_a_resumed_run_remembers_its_best(tmp_path):
     model = small(tensorboard_log=tmp_path).learn(200, callback=first)
     model.learn(50, callback=second, reset_num_timesteps=False)
     best, now = first.history.evaluations["return"].max(), second.history.evaluations
-    assert list(now["forgetting"]) == [best - now["return"][0]]
+    assert list(now["timestep"]) == [50, 100, 150, 200, 250]
+    assert now["forgetting"][-1] == best - now["return"][-1]
+
+    for record in (tmp_path / "DQN_1").glob("*.jsonl"):
+        record.write_text("")
+    third = ForgettingCallback("CartPole-v1", eval_freq=50)
+    model.learn(50, callback=third, reset_num_timesteps=False)
+    assert list(third.history.evaluations["timestep"]) == [300]
 
 
 class UsesGlobalRng(Noise):
@@ -135,3 +142,13 @@ def test_environments_that_cannot_work():
             model.learn(10, callback=callback)
     with pytest.raises(TypeError, match="vector environment"):
         ForgettingCallback(cartpole)
+
+
+def test_a_monitored_environment_gives_the_score_before_reward_wrappers():
+    def scaled(env):
+        return gymnasium.wrappers.TransformReward(env, lambda reward: 0.1 * reward)
+
+    eval_env = make_vec_env("CartPole-v1", 2, wrapper_class=scaled)
+    callback = ForgettingCallback(eval_env, eval_freq=40, n_eval_episodes=3)
+    model = small().learn(40, callback=callback)
+    assert list(callback.history.evaluations["return"]) == [plain_returns(model, 3)]

@@ -68,3 +68,13 @@ def test_a_target_that_never_changed_makes_one_iteration():
     callback = InterferenceCallback.paper()
     small(target_update_interval=10_000).learn(600, callback=callback)
     assert list(callback.history.iterations["measured"]) == [290]
+
+
+def test_a_subclass_with_its_own_on_step_keeps_its_iterations():
+    class Logging(DQN):
+        def _on_step(self):
+            super()._on_step()
+
+    callback = InterferenceCallback.paper()
+    small(Logging).learn(148, callback=callback)
+    assert list(callback.history.iterations["measured"]) == [14, 25, 25]

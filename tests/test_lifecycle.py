@@ -63,7 +63,8 @@ def test_a_second_learn_continues_the_history_in_a_run_of_its_own(tmp_path):
     model.learn(100, callback=callback).learn(100, callback=callback)
     reference.check(callback.history)
     assert numbers(callback) == list(range(1, 81))
-    assert list(read_record(tmp_path / "DQN_2").updates["update"]) == list(range(41, 81))
+    assert list(read_record(tmp_path / "DQN_2").updates["update"]) == list(range(1, 41))
+    assert read_record(tmp_path / "DQN_2").info.updates == 40
     assert list(curve(tmp_path / "DQN_2", "interference/tail")) == list(range(30, 101, 10))
 
 
@@ -183,3 +184,37 @@ def test_offline_training(tmp_path):
     reference.check(callback.history)
     assert list(curve(tmp_path, "interference/tail")) == [20, 40, 60, 70]
     assert list(callback.history.windows["updates"]) == [20, 20, 20, 10]
+
+
+def test_a_replaced_layer_is_followed_and_never_reads_zero():
+    def new_head(model):
+        model.q_net.q_net[4] = torch.nn.Linear(16, 2)
+        model.policy.optimizer.add_param_group({"params": model.q_net.q_net[4].parameters()})
+
+    callback = InterferenceCallback.paper()
+    small().learn(200, callback=[callback, Every(111, new_head)])
+    updates = callback.history.updates
+    assert updates["accuracy_change/head"].all()
+    assert updates["timestep"][-1] == 200
+    assert "A layer was replaced" in str(callback.summary())
+
+
+def test_a_policy_rebuilt_with_other_blocks_does_not_end_training():
+    def deepen(model):
+        model.policy.net_args["net_arch"] = [8, 8, 8]
+        model.policy._build(model.lr_schedule)
+        model._create_aliases()
+
+    callback = InterferenceCallback.paper(blocks="layers")
+    with pytest.warns(RuntimeWarning, match="blocks changed"):
+        model = small().learn(100, callback=[callback, Every(61, deepen)])
+    assert (model.num_timesteps, numbers(callback)[-1]) == (100, 20)
+
+
+def test_offline_after_an_interruption():
+    model, callback = small(), InterferenceCallback.paper()
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(100, callback=[callback, Every(41, interrupt)])
+    with callback.offline(model):
+        model.train(5)
+    assert numbers(callback) == list(range(1, 16))

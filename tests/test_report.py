@@ -110,7 +110,7 @@ def test_a_run_that_is_still_going_or_measured_nothing(tmp_path):
         ),
     )
     small(tensorboard_log=tmp_path).learn(200, callback=[InterferenceCallback(), peek])
-    assert "Nothing was measured in: DQN_1" in Page(tmp_path / "5.html").text
+    assert "No update was measured in: DQN_1" in Page(tmp_path / "5.html").text
     assert "Curves" in Page(tmp_path / "150.html").text
 
 
@@ -150,3 +150,31 @@ def test_other_mistakes(root, tmp_path, capsys, monkeypatch):
     monkeypatch.delattr("interference_monitor.diagnosis.plots")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert_fails("`report` extra", root)
+
+
+def test_a_resumed_checkpoint_is_plotted_in_place_of_the_abandoned_branch(tmp_path):
+    save = Every(100, lambda model: model.save(tmp_path / str(model.num_timesteps)))
+    model = small(tensorboard_log=tmp_path).learn(
+        300, callback=[InterferenceCallback(window=50), save]
+    )
+    resumed = InterferenceCallback(window=50)
+    type(model).load(tmp_path / "100", model.env).learn(100, resumed, reset_num_timesteps=False)
+    (tmp_path / "DQN_1" / "interference.3.jsonl").write_text('{"format": "interference-mon')
+    (run,), _ = load_runs([tmp_path])
+    steps, values = run.curve("q")
+    assert list(steps) == [50, 100, 150, 200]
+    assert list(values[2:]) == list(resumed.history.windows["q"])
+    assert ["Left out" in run.notes[-2], "repeat" in run.notes[-1]] == [True, True]
+
+
+def test_runs_that_differ_out_of_sight_are_not_seeds(tmp_path):
+    def schedule(start):
+        return lambda left: start * left
+
+    for seed, start in [(0, 1e-3), (1, 1e-3), (2, 1e-1), (2, 1e-1)]:
+        model = small(seed=seed, learning_rate=schedule(start), tensorboard_log=tmp_path / "real")
+        model.learn(30, callback=InterferenceCallback())
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "all").symlink_to(tmp_path / "real")
+    groups = group_seeds(load_runs([tmp_path / "links"])[0])
+    assert [len(group.runs) for group in groups] == [2, 1, 1]

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 import numpy as np
 import stable_baselines3
 import torch
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
@@ -57,6 +58,7 @@ class DQN(stable_baselines3.DQN):
         return getattr(self.policy, "update_rule", Joint())
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self._follow_networks()
         problem, rule, signals = self._problem, self.update_rule, self.update_signals
         if self._depends_on_mode:
             self.policy.set_training_mode(True)
@@ -100,6 +102,7 @@ class DQN(stable_baselines3.DQN):
         if self.num_timesteps < learning_starts or np.random.rand() < self.exploration_rate:
             actions = self._random_actions(n_envs)
         else:
+            self._follow_networks()
             q = self._frozen_q if self.acts_with_frozen else self._online_q
             with torch.no_grad():
                 values = q(obs_as_tensor(self._last_obs, self.device))  # type: ignore[arg-type]
@@ -119,9 +122,14 @@ class DQN(stable_baselines3.DQN):
         if self.bootstraps_online:
             choice = frozen.argmax(dim=1, keepdim=True)
             bootstrap = Bootstrap(data.next_observations, choice, discounts)
-            return Minibatch(observations, actions, data.rewards, bootstrap)
-        targets = data.rewards.addcmul(discounts, frozen.amax(dim=1, keepdim=True))
-        return Minibatch(observations, actions, targets)
+            batch = Minibatch(observations, actions, data.rewards, bootstrap)
+        else:
+            targets = data.rewards.addcmul(discounts, frozen.amax(dim=1, keepdim=True))
+            batch = Minibatch(observations, actions, targets)
+        if count == 1 or type(self.replay_buffer) is ReplayBuffer:
+            return batch
+        # Some buffers sort a sample, as HER does into real and relabelled rows. Deal them out.
+        return batch.rows(torch.arange(len(actions)).view(-1, count).T.flatten())
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -131,6 +139,10 @@ class DQN(stable_baselines3.DQN):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         self._link_networks()  # Layers and hooks may have changed since.
         return super()._setup_learn(*args, **kwargs)
+
+    def _follow_networks(self) -> None:
+        if not (self._online_q.is_of(self.q_net) and self._frozen_q.is_of(self.q_net_target)):
+            self._link_networks()
 
     def _link_networks(self) -> None:
         self.policy.is_trained_by_its_rule = True  # type: ignore[assignment]
@@ -171,6 +183,12 @@ class FQI(DQN):
         given = inspect.signature(stable_baselines3.DQN).bind(*args, **kwargs).arguments
         super().__init__(**self.paper_defaults | given)
 
+    def learn(self, *args: Any, **kwargs: Any) -> Any:
+        """As SB3's, with the run's folder named after the algorithm."""
+        given = inspect.signature(super().learn).bind(*args, **kwargs).arguments
+        given.setdefault("tb_log_name", type(self).__name__)
+        return super().learn(**given)
+
     def _setup_model(self) -> None:
         given = self.policy_kwargs
         extractor = given.get(
@@ -181,7 +199,6 @@ class FQI(DQN):
         if extractor is not NatureCNN:  # which ends in a hidden layer of its own
             self.policy_kwargs = {"net_arch": [128, 128]} | given
         super()._setup_model()
-        self.policy_kwargs = given  # `load` compares these with the caller's.
         initialise_he(self.q_net)
         self.q_net_target.load_state_dict(self.q_net.state_dict())
 
@@ -190,6 +207,10 @@ class API(FQI):
     """Approximate policy iteration: Sarsa for the greedy policy of the frozen network."""
 
     bootstraps_online = True
+
+
+# Otherwise SB3 calls these names unknown. This way they raise the error that names the fix.
+stable_baselines3.DQN.policy_aliases = DQN.policy_aliases | stable_baselines3.DQN.policy_aliases
 
 
 def _register(hooks: OrderedDict[int, Any], hook: Callable[[], object]) -> RemovableHandle:

@@ -112,6 +112,7 @@ class InterferenceCallback(BaseCallback):
         """Measure direct calls of `model.train()`. The curves then count updates."""
         if not isinstance(model, OffPolicyAlgorithm):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")
+        self.close()
         self._start(model, "update")
         try:
             yield self
@@ -140,11 +141,8 @@ class InterferenceCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        stretch = self._stretch
-        if stretch is not None and not stretch.on_rollout_end():
-            self.close()  # The policy was rebuilt, as for a reset of its weights.
-            self._start(self.model, "timestep")
-            self._on_rollout_end()
+        if self._stretch is not None:
+            self._stretch.on_rollout_end()
 
     def _on_training_end(self) -> None:
         self.close()
@@ -194,9 +192,9 @@ class InterferenceCallback(BaseCallback):
         eval_set = self._settings.eval_set
         if not isinstance(eval_set, Transitions):
             return vars(self._settings)
-        if not capture.has_raw_observations(model):
+        if not (capture.has_raw_observations(model) and capture.has_raw_rewards(model)):
             raise ValueError(
-                "`eval_set` cannot be normalised, because another wrapper changes observations "
+                "`eval_set` cannot be normalised, because another wrapper changes steps "
                 "after VecNormalize. Make VecNormalize the outermost wrapper."
             )
         return vars(self._settings) | {"eval_set": conventions.for_model(eval_set, model)}
@@ -212,9 +210,16 @@ class InterferenceCallback(BaseCallback):
         stock: Any = stock_class(model)
         if type(model).train is not stock.train:
             yield f"{type(model).__name__} has its own train(); the TD error is {stock.__name__}'s."
-        if self._settings.eval_set is not None:
-            return
         buffer = getattr(model, "replay_buffer", None)
+        n_steps, eval_set = getattr(buffer, "n_steps", 1), self._settings.eval_set
+        if isinstance(eval_set, Transitions):
+            if n_steps > 1 and eval_set.steps is None:
+                yield f"Training uses {n_steps}-step returns, but `eval_set` has one-step rows."
+            return
+        if n_steps > 1:
+            yield f"The TD error spans up to {n_steps} steps, as in training."
+        if not capture.has_raw_rewards(model):
+            yield "A wrapper follows VecNormalize, so rewards stay normalised as first seen."
         if isinstance(buffer, HerReplayBuffer):
             yield "HER: rows are the transitions as they happened, with no relabelled goals."
         if not capture.has_raw_observations(model):

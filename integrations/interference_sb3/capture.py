@@ -10,13 +10,19 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecCheckNan, VecMonitor, VecVideoRecorder
+from stable_baselines3.common.vec_env import (
+    VecCheckNan,
+    VecFrameStack,
+    VecMonitor,
+    VecTransposeImage,
+    VecVideoRecorder,
+)
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor import Transitions, map_observations
 
-_NOT_SETUP = {"device", "env", "policy", "seed", "tensorboard_log", "verbose"}
-_PASS_OBSERVATIONS_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
+_NOT_SETUP = {"device", "env", "policy", "policy_kwargs", "tensorboard_log", "verbose"}
+_PASS_ALL_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
 def sync_calls(model: Any) -> int:
@@ -24,11 +30,12 @@ def sync_calls(model: Any) -> int:
     return int(model.target_update_interval // model.n_envs or 1)
 
 
-def sync_counter(model: Any) -> Callable[[], Hashable]:
+def sync_counter(model: Any, target: Any) -> Callable[[], Hashable]:
     """Counts the target syncs of DQN or QRDQN, by a number that survives reset and load."""
     package = type(model)._on_step.__module__.partition(".")[0]
     if package not in ("stable_baselines3", "sb3_contrib"):
-        return lambda: 0  # A subclass keeps its own time. The monitor sees the target move.
+        *_, last_weights = target.parameters()  # A subclass may sync when it likes, so look.
+        return lambda: last_weights.numpy(force=True).tobytes()
     return lambda: model._n_calls // sync_calls(model)
 
 
@@ -42,19 +49,27 @@ def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:
 
 
 def describe_setup(model: Any) -> dict[str, str]:
-    """The task and the constructor's arguments, less those that seeds of one set-up differ in."""
-    inner = getattr(model.get_env(), "unwrapped", None)
-    spec = getattr(next(iter(getattr(inner, "envs", [])), None), "spec", None)
-    setup = {"algorithm": type(model).__name__, "policy": type(model.policy).__name__}
-    setup |= {
-        "task": str(getattr(spec, "id", model.observation_space)),
-        "n_envs": str(model.n_envs),
+    """The task, its wrappers and the constructor's arguments: what seeds have in common."""
+    first_env = next(iter(getattr(getattr(model.get_env(), "unwrapped", None), "envs", [])), None)
+    setup: dict[str, Any] = {
+        "algorithm": type(model).__name__,
+        "policy": type(model.policy).__name__,
     }
+    setup |= {"task": first_env or model.observation_space, "n_envs": model.n_envs}
+    setup |= {"normalised": model.get_vec_normalize_env() is not None, **model.policy_kwargs}
     for cls in type(model).__mro__:
         for name in inspect.signature(cls.__init__).parameters:  # type: ignore[misc]
-            if name not in _NOT_SETUP and name in vars(model):
-                setup[name] = re.sub(r" at 0x[0-9a-fA-F]+", "", str(vars(model)[name]))[:200]
-    return setup
+            if name not in _NOT_SETUP and vars(model).get(name) is not None:
+                setup[name] = vars(model)[name]
+    return {name: _described(value) for name, value in setup.items()}
+
+
+def _described(value: Any) -> str:
+    """A schedule is told by the numbers in it. Calling it might change the run."""
+    if inspect.isfunction(value):
+        parts = [*inspect.getclosurevars(value).nonlocals.values(), *value.__code__.co_consts]
+        value = f"{value.__name__}{[part for part in parts if isinstance(part, int | float)]}"
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))[:1_000]
 
 
 def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
@@ -69,11 +84,20 @@ def planned_timesteps(model: Any) -> float:
 
 def has_raw_observations(model: Any) -> bool:
     """False where a wrapper outside `VecNormalize` reworks the normalised observations."""
+    return _is_raw(model, "norm_obs", _PASS_ALL_ON)
+
+
+def has_raw_rewards(model: Any) -> bool:
+    """False where a wrapper outside `VecNormalize` may rework the normalised rewards."""
+    return _is_raw(model, "norm_reward", (*_PASS_ALL_ON, VecFrameStack, VecTransposeImage))
+
+
+def _is_raw(model: Any, switch: str, harmless: tuple[type, ...]) -> bool:
     wrapper, env = model.get_vec_normalize_env(), model.get_env()
-    if wrapper is None or not wrapper.norm_obs or isinstance(model, OffPolicyAlgorithm):
+    if not getattr(wrapper, switch, False) or isinstance(model, OffPolicyAlgorithm):
         return True
-    while isinstance(env, _PASS_OBSERVATIONS_ON):
-        env = env.venv
+    while isinstance(env, harmless):
+        env = env.venv  # type: ignore[attr-defined]
     return env is wrapper
 
 
@@ -141,9 +165,10 @@ class StepReader:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._wrapper = model.get_vec_normalize_env()
-        self._unnormalise = (
-            self._wrapper is not None and self._wrapper.norm_obs and has_raw_observations(model)
+        self._unnormalise = getattr(self._wrapper, "norm_obs", False) and has_raw_observations(
+            model
         )
+        self._raw_rewards = getattr(self._wrapper, "norm_reward", False) and has_raw_rewards(model)
         self._observations = self._raw(model._last_obs)
 
     def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
@@ -160,7 +185,7 @@ class StepReader:
                     terminated[env] = not info.get("TimeLimit.truncated", False)
                     last = self._wrapper.unnormalize_obs(last) if self._unnormalise else last
                     _set_row(following, env, last)
-        rewards = loop["rewards"] if self._wrapper is None else self._wrapper.get_original_reward()
+        rewards = self._wrapper.get_original_reward() if self._raw_rewards else loop["rewards"]
         actions = loop.get("clipped_actions", loop["actions"])
         return observations, actions, rewards, following, terminated
 
@@ -171,6 +196,6 @@ class StepReader:
 def _set_row(observations: Any, row: int, value: Any) -> None:
     if isinstance(observations, dict):
         for key, array in observations.items():
-            array[row] = value[key]
-    else:
-        observations[row] = value
+            _set_row(array, row, value[key])
+    else:  # Undoing the normalisation leaves whole numbers a little off.
+        observations[row] = np.rint(value) if observations.dtype.kind in "iu" else value

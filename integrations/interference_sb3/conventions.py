@@ -18,7 +18,9 @@ def sample_row(model: Any) -> Transitions:
 
 def for_model(rows: Transitions, model: Any) -> Transitions:
     """Check an `eval_set` against the model's spaces, and lay it out as the model does."""
-    actions = _fit("actions", rows.actions, model.action_space)
+    # V takes no action, and on-policy scripts often keep theirs unclipped.
+    has_q = isinstance(model, OffPolicyAlgorithm)
+    actions = _fit("actions", rows.actions, model.action_space) if has_q else rows.actions
     if _scales_actions(model):
         actions = model.policy.scale_action(actions).reshape(len(rows), -1)
     space = model.observation_space

@@ -83,6 +83,7 @@ class ForgettingCallback(BaseCallback):
         if model is not self._evaluated:
             self._log, self._evaluated = ForgettingLog(self._name), model
         _histories.setdefault(model, {})[self._name] = self._log.history
+        self._log.history.info.setup = capture.describe_setup(model)
         self._log.start(*capture.log_destination(model), model.num_timesteps)
         self._due = (model.num_timesteps // self._period + 1) * self._period
 

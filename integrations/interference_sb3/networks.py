@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn import functional
@@ -18,6 +18,8 @@ class QFunction:
     """Shares the network's parameters. Anything customised or hooked is called as it is."""
 
     def __init__(self, network: QNetwork) -> None:
+        self._network, self._live = network, getattr(network, "q_net", network)._modules
+        self._children = list(self._live.values())
         self.head: nn.Linear | None = None
         self._layers: list[Callable[[Any], torch.Tensor]] = [network]
         self._last: Callable[[torch.Tensor], torch.Tensor] = nn.Identity()
@@ -26,6 +28,10 @@ class QFunction:
             if _is_plain(head, nn.Linear) and _is_plain(network, type(network)):
                 self.head, self._last = head, _bare(head)  # type: ignore[assignment]
                 self._layers = [_features(network), *map(_bare, hidden)]
+
+    def is_of(self, network: QNetwork) -> bool:
+        """False once the user has rebuilt the network or replaced one of its layers."""
+        return network is self._network and list(self._live.values()) == self._children
 
     def trunk(self, inputs: Any) -> torch.Tensor:
         for layer in self._layers:
@@ -42,8 +48,10 @@ def depends_on_mode(network: nn.Module) -> bool:
     return any(type(module) not in _MODE_FREE for module in network.modules())
 
 
-def initialise_he(network: nn.Module) -> None:
-    for module in network.modules():
+def initialise_he(network: QNetwork) -> None:
+    """A custom extractor is left alone: it may hold pretrained weights."""
+    is_stock = type(network.features_extractor) in (NatureCNN, CombinedExtractor)
+    for module in (network if is_stock else network.q_net).modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
             if module.bias is not None:

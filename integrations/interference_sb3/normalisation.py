@@ -14,10 +14,10 @@ from interference_sb3 import capture
 class FrozenNormalisation:
     """The statistics of one moment."""
 
-    def __init__(self, wrapper: VecNormalize, observations: bool) -> None:
+    def __init__(self, wrapper: VecNormalize, observations: bool, rewards: bool) -> None:
         self._wrapper = copy.copy(wrapper)  # which leaves the environment behind
         self._wrapper.ret_rms = copy.deepcopy(wrapper.ret_rms)
-        self._wrapper.norm_obs = observations
+        self._wrapper.norm_obs, self._wrapper.norm_reward = observations, rewards
         if observations:
             self._wrapper.obs_rms = copy.deepcopy(wrapper.obs_rms)
 
@@ -35,18 +35,20 @@ class NormalisationTracker:
     def __init__(self, model: Any) -> None:
         self._wrapper: VecNormalize = model.get_vec_normalize_env()
         self._observations = capture.has_raw_observations(model)
+        self._rewards = capture.has_raw_rewards(model)
         self._key: list[Any] = []
         self._frozen: FrozenNormalisation | None = None
 
     def current(self) -> FrozenNormalisation | None:
         wrapper = self._wrapper
         observations = self._observations and wrapper.norm_obs
-        statistics = [wrapper.ret_rms] if wrapper.norm_reward else []
+        rewards = self._rewards and wrapper.norm_reward
+        statistics = [wrapper.ret_rms] if rewards else []
         if observations:
             rms = wrapper.obs_rms
             statistics += rms.values() if isinstance(rms, Mapping) else [rms]
         key: list[Any] = [wrapper.clip_obs, wrapper.clip_reward, observations]
         key += [np.asarray(part).tobytes() for rms in statistics for part in (rms.mean, rms.var)]
         if key != self._key:
-            self._key, self._frozen = key, FrozenNormalisation(wrapper, observations)
+            self._key, self._frozen = key, FrozenNormalisation(wrapper, observations, rewards)
         return self._frozen

@@ -7,7 +7,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecEnv,
+    VecMonitor,
+    is_vecenv_wrapped,
+    unwrap_vec_normalize,
+)
 
 
 class GreedyRollouts:
@@ -27,6 +34,9 @@ class GreedyRollouts:
         self._episodes = episodes
         self._is_sb3 = isinstance(env, VecEnv)
         self._normaliser = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+        self._is_monitored = isinstance(env, VecEnv) and (
+            is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
+        )
         self._actions = getattr(env, "action_space" if self._is_sb3 else "single_action_space")
 
     def check(self, model: Any) -> None:
@@ -44,11 +54,8 @@ class GreedyRollouts:
             raise ValueError(
                 "`eval_env` has a VecNormalize, but the training environment has none."
             )
-        if (
-            self._normaliser is None
-            and training
-            and training.observation_space.shape != space.shape
-        ):
+        normalised = self._normaliser.observation_space if self._normaliser else space
+        if training and training.observation_space.shape != normalised.shape:
             raise ValueError("`eval_env` needs a VecNormalize in the same place as in training.")
 
     def returns(
@@ -74,8 +81,13 @@ class GreedyRollouts:
                 actions, state = model.predict(observations, state, deterministic=True, **options)
                 if random_first and not step:
                     actions = _random_actions(first_actions, count, options.get("action_masks"))
-                observations, rewards, done = self._step(actions)
+                observations, rewards, done, infos = self._step(actions)
                 totals += np.where(running, gamma**step * rewards, 0)
+                if self._is_monitored and gamma == 1:
+                    # As in `evaluate_policy`: the whole game's score, before any reward wrapper.
+                    done = np.array(["episode" in info for info in infos])
+                    for env in np.flatnonzero(running & done):
+                        totals[env] = infos[env]["episode"]["r"]
                 running &= ~done
                 if not running.any():
                     break
@@ -88,16 +100,16 @@ class GreedyRollouts:
             return self._env.reset()
         return self._env.reset(seed=seed)[0]
 
-    def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    def _step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         if self._is_sb3:
-            observations, rewards, done, _ = self._env.step(actions)
+            observations, rewards, done, infos = self._env.step(actions)
             raw = rewards if self._normaliser is None else self._normaliser.get_original_reward()
-            return observations, raw, done
-        observations, rewards, terminated, truncated, _ = self._env.step(actions)
+            return observations, raw, done, infos
+        observations, rewards, terminated, truncated, infos = self._env.step(actions)
         done = terminated | truncated
         if done.any() and self._env.metadata.get("autoreset_mode") is AutoresetMode.DISABLED:
             observations, _ = self._env.reset(options={"reset_mask": done})
-        return observations, rewards, done
+        return observations, rewards, done, infos
 
     def _action_masks(self) -> np.ndarray:
         call = self._env.env_method if self._is_sb3 else self._env.unwrapped.call

@@ -5,7 +5,7 @@ from typing import Any
 
 from interference_monitor import InterferenceMonitor, StepHooks
 from interference_sb3.feeds import Feed
-from interference_sb3.learners import ModelLearner
+from interference_sb3.learners import ModelLearner, learner_for
 
 
 class Stretch:
@@ -17,31 +17,26 @@ class Stretch:
         self.model: Any = learner.model
         self.iteration = iteration
         self.is_open = True
-        self._learner, self._monitor, self._feed = learner, monitor, feed
+        self._monitor, self._feed = monitor, feed
         self._start_time = self.model.start_time
-        self._optimizer = learner.optimizer
         self._begun_early = False
-        self._hooks = [
-            StepHooks(self._optimizer, self._before_step, monitor.end_update),
-            *learner.further_hooks(monitor),
-        ]
+        self._hook(learner)
 
     @property
     def is_current(self) -> bool:
         """False once another `learn()` began: an exception skips `on_training_end`."""
         return self.is_open and self.model.start_time == self._start_time
 
-    def on_rollout_end(self) -> bool:
-        """False if the model has another optimizer by now."""
-        learner = self._learner
-        if learner.optimizer is not self._optimizer:
-            return False
-        learner.on_rollout_end()
-        if learner.starts_with_rollout_end and self.is_open:
+    def on_rollout_end(self) -> None:
+        if not self.is_open:
+            return
+        if self._learner.optimizer is not self._optimizer:
+            self._follow_new_optimizer()
+        self._learner.on_rollout_end()
+        if self._learner.starts_with_rollout_end:
             self._begun_early = False
             self._before_step()
             self._begun_early = True
-        return True
 
     def close(self) -> None:
         for hooks in self._hooks:
@@ -49,6 +44,21 @@ class Stretch:
         if self.is_current:
             self._feed.finish()
         self._finish()
+
+    def _hook(self, learner: ModelLearner) -> None:
+        self._learner, self._optimizer = learner, learner.optimizer
+        self._hooks = [
+            StepHooks(self._optimizer, self._before_step, self._monitor.end_update),
+            *learner.further_hooks(self._monitor),
+        ]
+
+    def _follow_new_optimizer(self) -> None:
+        """The user rebuilt it, and perhaps the networks too, as for a reset of the weights."""
+        for hooks in self._hooks:
+            hooks.remove()
+        self._hook(learner_for(self.model))
+        self._monitor.set_learner(self._learner)
+        self._monitor.note("The optimizer was replaced. A new one is seen from a rollout's end on.")
 
     def _before_step(self) -> None:
         if self.model.start_time != self._start_time:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from interference_monitor.history import latest_branch
 from interference_monitor.windows import divergence_in
 
 Table: TypeAlias = dict[str, np.ndarray]
@@ -43,10 +44,13 @@ class Finding:
 def find(
     windows: Table, updates: Table, block_percentages: dict[str, float], greedy: Table | None
 ) -> list[Finding]:
-    """The findings of one run, gravest first. Greedy returns, if given, decide on collapse."""
+    """The findings of one run, gravest first. Greedy returns, if enough, decide on collapse."""
+    divergence, windows = _divergence(windows, updates), latest_branch(windows)
+    greedy = greedy and latest_branch(greedy)
+    returns = (greedy, "greedy") if greedy and len(greedy["return"]) >= _MIN_POINTS else None
     found = [
-        _divergence(windows, updates),
-        _collapse(greedy, "greedy") if greedy else _collapse(windows, "training"),
+        divergence,
+        _collapse(*returns or (windows, "training")),
         _dying_units(windows),
         _concentration(windows, block_percentages),
         _low_confidence(windows),
@@ -83,6 +87,8 @@ def _collapse(table: Table, source: str) -> Finding | None:
         return None
     smooth = np.convolve(returns, np.ones(2) / 2, mode="valid")
     peak = int(smooth.argmax())
+    if peak == 0 and timesteps[0] <= 2 * (timesteps[1] - timesteps[0]):
+        return None  # Nothing was learned: random actions just did better than the first policy.
     best, worst = smooth[peak], min(returns[: peak + 1].min(), smooth.min())
     recent = np.median(returns[-_recent(returns) :])
     noise = np.median(np.abs(np.diff(returns)))

@@ -12,7 +12,8 @@ from interference_monitor.diagnosis.runs import Group, Run
 _MATCHED_SHARE = 0.2
 _COMPARED = {
     "return": "Training return",
-    "greedy_return": "Greedy return",
+    "greedy/return": "Greedy return",
+    "greedy/tail": "Forgetting",
     "tail": "Interference",
     "q": "Mean Q",
     "dormant": "Dormant share",
@@ -63,11 +64,11 @@ def _findings(runs: Sequence[Run]) -> Iterator[Markup]:
     if rows:
         yield _table(("Run", "Finding", "From timestep", "Evidence", "What to try"), rows)
     quiet = [run for run in runs if not run.summary.findings]
-    for title, measured in (("No finding in", True), ("Nothing was measured in", False)):
+    for title, measured in (("No finding in", True), ("No update was measured in", False)):
         if labels := [run.label for run in quiet if bool(run.summary.measured) == measured]:
             yield _tag("p", f"{title}: {', '.join(labels)}.", 'class="note"')
     for run in runs:
-        for note in run.summary.info.notes:
+        for note in run.notes:
             yield _tag("p", f"{run.label}: {note}", 'class="note"')
 
 
@@ -76,13 +77,18 @@ def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
         yield _tag("h2", "Curves")
         yield _tag("p", _join(_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
         if any(len(group.runs) > 1 for group in groups):
-            yield _tag("p", "Lines are means over seeds, and bands their range.", 'class="note"')
+            yield _tag(
+                "p",
+                "Bands span the seeds. Lines are their mean, where all have a value.",
+                'class="note"',
+            )
         yield Markup(figure)
 
 
 def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
     runs = [run for group in groups for run in group.runs]
-    ends = [run.windows["timestep"].max() for run in runs if len(run.windows["timestep"])]
+    spans = [max(run.curve("q")[0], run.curve("greedy/return")[0], key=len) for run in runs]
+    ends = [steps[-1] for steps in spans if len(steps)]
     if len(ends) < 2:
         return
     end = min(ends)
@@ -92,9 +98,13 @@ def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
     def cell(group: Group, column: str) -> str:
         curves = [run.curve(column) for run in group.runs]
         inside = [values[(start < steps) & (steps <= end)] for steps, values in curves]
-        means = [values.mean() for values in inside if len(values)]
+        means = [
+            values.mean() if len(values) else np.interp(end, *curve)
+            for values, curve in zip(inside, curves, strict=True)
+            if len(values) or (len(curve[0]) and curve[0][0] <= end <= curve[0][-1])
+        ]
         if not means or np.isnan(means).any():
-            return "not finite" if means else "not measured"
+            return "not finite" if means else "no point here"
         spread = f" ({min(means):.3g} to {max(means):.3g})" if len(means) > 1 else ""
         return f"{np.mean(means):.3g}{spread}"
 

@@ -39,7 +39,7 @@ class Panel(NamedTuple):
 
 PANELS = (
     Panel("return", "Training return"),
-    Panel("greedy_return", "Greedy return"),
+    Panel("greedy/return", "Greedy return"),
     Panel("tail", "Interference: mean of the worst 10% of updates", "log"),
     Panel("harmful_share", "Updates that did harm", "share"),
     Panel("q", "Mean Q"),
@@ -49,6 +49,7 @@ PANELS = (
     Panel("dormant", "Dormant units in the worst layer", "share"),
     Panel("srank", "srank of the last hidden layer"),
     Panel("effective_rank", "Effective rank of the last hidden layer"),
+    Panel("greedy/forgetting", "Forgetting: best earlier greedy return minus this one"),
     Panel("gradient_cosine", "Cosine of an update with the error's gradient"),
 )
 
@@ -128,7 +129,8 @@ def _figure(rows: int, row_inches: float) -> tuple[Figure, list[Any]]:
 
 def _draw_group(axis: Any, steps: np.ndarray, values: np.ndarray, index: int, is_log: bool) -> None:
     colour, dashes = line_style(index)
-    mean, low, high = (f(values, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
+    # The line needs every seed: one that diverged or stopped must not silently drop out of it.
+    mean, low, high = (f(values, axis=0) for f in (np.mean, np.nanmin, np.nanmax))
     if is_log:
         mean, low = np.where(mean > 0, mean, np.nan), np.where(low > 0, low, mean)
     marker = "." if len(steps) < 40 else None
@@ -136,7 +138,7 @@ def _draw_group(axis: Any, steps: np.ndarray, values: np.ndarray, index: int, is
         steps, mean, color=colour, linestyle=dashes, linewidth=1.2, marker=marker, markersize=4
     )
     if len(values) > 1:
-        axis.fill_between(steps, low, high, color=colour, alpha=0.18, linewidth=0)
+        axis.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0.8)
 
 
 def _draw_bounds(axis: Any, groups: Sequence[Group]) -> None:

@@ -21,7 +21,7 @@ def write_report(folders: Sequence[Path], page: Path, table: Path | None = None)
     if table is not None:
         _write_csv(groups, table)
     notes = ((run.label, note) for run in runs for note in run.summary.info.notes)
-    return problems + [f"{label}: {note}" for label, note in notes if "cut off" in note]
+    return problems + [f"{label}: {note}" for label, note in notes if ".jsonl" in note]
 
 
 def _write_csv(groups: Sequence[Group], path: Path) -> None:

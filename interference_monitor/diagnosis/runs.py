@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from interference_monitor.diagnosis.findings import Table
 from interference_monitor.diagnosis.summary import Summary, summarise
-from interference_monitor.history import History
+from interference_monitor.history import History, latest_branch
 from interference_monitor.record import find_records, read_record
 
 _SEED = re.compile(r"[-_./]?seed[-_=]?\d+", re.IGNORECASE)
@@ -26,16 +27,25 @@ class Run:
     windows: Table
     evaluations: Table | None
 
+    @property
+    def notes(self) -> list[str]:
+        steps = self.windows["timestep"]
+        went_back = "Timesteps repeat, as after resuming a checkpoint. Plots show the last attempt."
+        return self.summary.info.notes + [went_back] * bool((np.diff(steps) <= 0).any())
+
     def curve(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """Timesteps and values, empty if not measured. Gaps from divergence stay NaN."""
         table = self.windows
-        if column == "greedy_return":
-            table, column = self.evaluations or {}, "return"
+        if column.startswith("greedy/"):
+            table, column = self.evaluations or {}, column.removeprefix("greedy/")
         if column == "dormant":
             layers = [values for name, values in table.items() if name.startswith("dormant/")]
             table = table | ({column: np.max(layers, axis=0)} if layers else {})
         if column not in table:
             return np.empty(0), np.empty(0)
+        table = latest_branch(
+            {n: table[n] for n in ("timestep", "nonfinite", column) if n in table}
+        )
         shown = np.isfinite(table[column]) | (table.get("nonfinite", 0) > 0)
         return table["timestep"][shown], table[column][shown]
 
@@ -74,7 +84,7 @@ def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
         for name in names:
             try:
                 histories[name] = read_record(folder, name)
-            except ValueError as error:
+            except (OSError, ValueError) as error:
                 problems.append(f"Left out: {error}")
         runs += _runs_of(folder.relative_to(base).as_posix(), histories)
     if not runs:
@@ -84,17 +94,22 @@ def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
 
 def group_seeds(runs: Sequence[Run]) -> list[Group]:
     """Runs belong together if their settings agree and their names do but for a seed's number."""
-    by_key: dict[tuple[str, tuple[tuple[str, str], ...]], list[Run]] = {}
+    by_key: dict[tuple[str, tuple[tuple[str, str], ...], int], list[Run]] = {}
+    repeats: Counter[object] = Counter()
     for run in runs:
-        setup = run.summary.info.setup
+        setup = dict(run.summary.info.setup)
+        seed = setup.pop("seed", run.label)
         stem = _SEED.sub("", run.label)
         # SB3 numbers all runs alike, so only known settings can tell that these are seeds.
         stem = (_RUN_NUMBER.sub("", stem) if setup else stem).strip("/") or "run"
-        by_key.setdefault((stem, tuple(setup.items())), []).append(run)
+        key = stem, tuple(setup.items())
+        # Runs with the same seed differ in something that the record does not know.
+        repeats[key, seed] += 1
+        by_key.setdefault((*key, repeats[key, seed]), []).append(run)
     groups = []
-    for (stem, settings), members in by_key.items():
-        rivals = [dict(other) for name, other in by_key if name == stem]
-        own = [f"{k}={v}" for k, v in settings if any(rival.get(k) != v for rival in rivals)]
+    for (stem, settings, _), members in by_key.items():
+        rivals = [dict(other) for name, other, _ in by_key if name == stem]
+        own = [f"{k}={v[:40]}" for k, v in settings if any(rival.get(k) != v for rival in rivals)]
         label = members[0].label if len(members) == 1 else f"{stem}, {len(members)} seeds"
         groups.append(Group(f"{label} ({', '.join(own[:3])})" if own else label, members))
     return groups

@@ -66,8 +66,10 @@ class Summary:
         )
 
     def _why_not(self) -> str:
+        if not self.info.td_error:
+            return "no monitor has been part of this run."
         if not self.info.updates:
-            return "no gradient step was taken. Train for longer, past `learning_starts`."
+            return "no gradient step was seen. Train for longer, past `learning_starts`."
         if not self.info.blocks:
             return "no transition was observed. Call `observe`, or pass an `eval_set`."
         return f"none of {self.info.updates:,} updates. Train longer or lower `measure_every`."
@@ -86,7 +88,7 @@ class Summary:
         kind = (
             "between changes of the target network"
             if self.target_iterations
-            else f"fixed windows of {FIXED_ITERATION} updates (the target moves too often)"
+            else f"fixed windows of {FIXED_ITERATION} updates (no target was seen to rest)"
         )
         share = f"{self.measured:,} of {self.info.updates:,} updates ({self.measured_share:.0%})"
         if self.overhead is not None:

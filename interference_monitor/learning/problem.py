@@ -33,7 +33,7 @@ class Minibatch(NamedTuple):
     returns: torch.Tensor
     bootstrap: Bootstrap | None = None
 
-    def rows(self, rows: slice) -> "Minibatch":
+    def rows(self, rows: slice | torch.Tensor) -> "Minibatch":
         def cut(columns: Iterable[Any]) -> list[Any]:
             return [map_observations(itemgetter(rows), column) for column in columns]
 

@@ -13,9 +13,9 @@ from interference_sb3.learners.base import ModelLearner, env_steps_per_update
 class DQNLearner(ModelLearner):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.iteration = capture.sync_counter(model)  # type: ignore[method-assign]
         self._q = self._q_learner()
         self.network, self.target = self._q.network, self._q.target
+        self.iteration = capture.sync_counter(model, self.target)  # type: ignore[method-assign]
         self.description = self._q.description
         self.workload = Workload(4 * model.batch_size, env_steps=env_steps_per_update(model))
 

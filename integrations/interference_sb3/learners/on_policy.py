@@ -48,7 +48,11 @@ class ValueLearner(ModelLearner):
         return id(self), self._rollouts
 
     def on_rollout_end(self) -> None:
+        if self._frozen.is_outdated():
+            self._frozen = Replica(self.network)
+            self.target = self._frozen.module
         self._frozen.load_live()
+        self._frozen.follow_attributes()
         self._rollouts += 1
 
 
