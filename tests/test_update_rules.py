@@ -153,3 +153,18 @@ def test_our_dqn_gives_the_stock_weights(settings):
     )
     losses = [model.logger.name_to_value["train/loss"] for model in (ours, stock)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_the_direct_adam_step_is_the_optimizers_own():
+    models, calls = [small(DQN, policy="ORLPolicy") for _ in range(2)], []
+    models[1].policy.optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    for model in models:
+        model.set_random_seed(0)
+        model.learn(80)
+    assert len(calls) == 60
+    for part in (lambda m: m.policy, lambda m: m.policy.optimizer):
+        torch.testing.assert_close(*(tensors_of(part(model)) for model in models), atol=0, rtol=0)
+
+
+def tensors_of(holder):
+    return holder.state_dict().get("state", holder.state_dict())

@@ -155,6 +155,7 @@ class DQN(stable_baselines3.DQN):
             self.policy.optimizer,
             self._sample_minibatches,
             self.uses_huber_loss,
+            plain=self._online_q.plain,
         )
 
     def _excluded_save_params(self) -> list[str]:

@@ -11,6 +11,8 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn import functional
 
+from interference_monitor.learning import ReluNetwork
+
 _MODE_FREE = (QNetwork, FlattenExtractor, nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU, nn.Tanh)
 
 
@@ -21,6 +23,7 @@ class QFunction:
         self._network, self._live = network, getattr(network, "q_net", network)._modules
         self._children = list(self._live.values())
         self.head: nn.Linear | None = None
+        self.plain: ReluNetwork | None = None
         self._layers: list[Callable[[Any], torch.Tensor]] = [network]
         self._last: Callable[[torch.Tensor], torch.Tensor] = nn.Identity()
         if type(network).forward is QNetwork.forward and _is_plain(network.q_net, nn.Sequential):
@@ -28,6 +31,8 @@ class QFunction:
             if _is_plain(head, nn.Linear) and _is_plain(network, type(network)):
                 self.head, self._last = head, _bare(head)  # type: ignore[assignment]
                 self._layers = [_features(network), *map(_bare, hidden)]
+                if self._layers[0] is torch.Tensor.float:
+                    self.plain = _as_relu_network([*hidden, head])
 
     def is_of(self, network: QNetwork) -> bool:
         """False once the user has rebuilt the network or replaced one of its layers."""
@@ -64,6 +69,16 @@ def _features(network: QNetwork) -> Callable[[Any], torch.Tensor]:
     if is_vector and _is_plain(extractor, FlattenExtractor) and type(network) is QNetwork:
         return torch.Tensor.float
     return partial(network.extract_features, features_extractor=extractor)
+
+
+def _as_relu_network(layers: list[Any]) -> ReluNetwork | None:
+    linear = layers[::2]
+    is_simple = (
+        all(_is_plain(layer, nn.Linear) and layer.bias is not None for layer in linear)
+        and all(_is_plain(layer, nn.ReLU) for layer in layers[1::2])
+        and not any(p._backward_hooks for layer in linear for p in layer.parameters())
+    )
+    return ReluNetwork(linear) if is_simple else None
 
 
 def _bare(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -1,6 +1,7 @@
 """Update rules for a Q-network, on plain torch modules."""
 
 from interference_monitor.learning.problem import Bootstrap, Minibatch, Problem
+from interference_monitor.learning.shortcuts import ReluNetwork
 from interference_monitor.learning.stages import (
     OML,
     ORL,
@@ -20,6 +21,7 @@ __all__ = [
     "Minibatch",
     "OnlineAware",
     "Problem",
+    "ReluNetwork",
     "UpdateRule",
     "sparsity_penalty",
 ]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from interference_monitor.learning import shortcuts
 from interference_monitor.td import Inputs
 from interference_monitor.transitions import map_observations
 
@@ -58,6 +60,8 @@ class Problem:
     """Gives that many fresh minibatches, one after the other in the same tensors."""
     huber: bool = False
     max_grad_norm: float = math.inf
+    plain: shortcuts.ReluNetwork | None = None
+    """The same network, if it is that simple."""
 
     def q(self, features: torch.Tensor) -> torch.Tensor:
         head = self.head
@@ -91,8 +95,10 @@ class Problem:
         return torch.zeros_like(q).scatter_(1, actions, self.slope(errors) / len(q)), errors
 
     def loss(self, errors: torch.Tensor) -> float:
-        zeros = torch.zeros_like(errors)
-        return functional.huber_loss(errors, zeros, delta=1.0 if self.huber else math.inf).item()
+        values = errors.numpy(force=True).ravel()
+        slopes = values.clip(-1, 1) if self.huber else values
+        with np.errstate(all="ignore"):
+            return float(slopes @ (values - slopes / 2)) / len(values)
 
     def clear_gradients(self) -> None:
         """To None: the optimizer then leaves an idle block and its moments alone."""
@@ -109,4 +115,4 @@ class Problem:
 
     def step(self) -> None:
         self.clip_gradients()
-        self.optimizer.step()
+        shortcuts.step(self.optimizer)

@@ -185,6 +185,12 @@ def _above(means: torch.Tensor, sparsity: float, sigmoid: bool) -> torch.Tensor:
 
 def _backward(problem: Problem, batch: Minibatch) -> torch.Tensor:
     targets = problem.target_rule(batch)(problem.q, ALL_ROWS)
+    if problem.plain is not None and isinstance(batch.observations, torch.Tensor):
+        with torch.no_grad():
+            values = problem.plain.forward(batch.observations.float())
+            gradient, errors = problem.gradient(values[-1], batch.actions, targets)
+            problem.plain.backward(values, gradient)
+        return errors
     q = problem.q(problem.trunk(batch.observations))
     gradient, errors = problem.gradient(q, batch.actions, targets)
     problem.clear_gradients()

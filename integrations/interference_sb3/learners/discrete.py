@@ -63,7 +63,7 @@ class StagedLearner(DQNLearner):
         stages = rule.minibatches if isinstance(rule, OnlineAware) else 1 + (rule != Joint())
         self.workload = Workload(
             rows=4 * model.batch_size * rule.minibatches,
-            optimizers=0.45 * stages + 0.06 * rule.minibatches,
+            optimizers=0.35 * stages + 0.06 * rule.minibatches,
             env_steps=0.7 * self.workload.env_steps,
         )
 

@@ -1,0 +1,70 @@
+"""On a small network, autograd and `Optimizer.step` take longer than the arithmetic they run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+_STATE = ("exp_avg", "exp_avg_sq", "step")
+_relu_backward = torch.ops.aten.threshold_backward.default
+
+
+class ReluNetwork:
+    """Linear layers with biases and a ReLU between each two, differentiated by hand."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self._layers = [(layer.weight, layer.bias) for layer in layers]
+
+    def forward(self, inputs: torch.Tensor) -> list[torch.Tensor]:
+        """The input of each layer, then the output. Call both passes without gradients."""
+        values = [inputs]
+        for weight, bias in self._layers[:-1]:
+            values.append(functional.linear(values[-1], weight, bias).relu_())
+        return [*values, functional.linear(values[-1], *self._layers[-1])]
+
+    def backward(self, values: list[torch.Tensor], gradient: torch.Tensor) -> None:
+        """Set each parameter's `grad`, given the gradient at the output."""
+        for index in reversed(range(len(self._layers))):
+            weight, bias = self._layers[index]
+            weight.grad = gradient.T.mm(values[index]) if weight.requires_grad else None
+            bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
+            if index:
+                gradient = _relu_backward(gradient.mm(weight), values[index], 0)
+
+
+def step(optimizer: torch.optim.Optimizer) -> None:
+    """`optimizer.step()`, straight to the kernel for a fused Adam that nobody has hooked."""
+    group = optimizer.param_groups[0]
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    states = [optimizer.state.get(parameter) for parameter in parameters]
+    if not (
+        type(optimizer) is torch.optim.Adam
+        and group["fused"]
+        and len(optimizer.param_groups) == 1
+        and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and "step" not in vars(optimizer)  # a scheduler wraps it
+        and states
+        and all(states)
+    ):
+        optimizer.step()
+        return
+    averages, squares, steps = ([state[name] for state in states if state] for name in _STATE)
+    with torch.no_grad():
+        torch._foreach_add_(steps, 1)
+        torch._fused_adam_(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            averages,
+            squares,
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=0.0,
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
