@@ -12,7 +12,7 @@ TASKS = ("CartPole-v1", "Acrobot-v1")
 POLICIES = ("OMLPolicy", "OnlineAwarePolicy", "SRNNPolicy", "ORLPolicy", "MlpPolicy")
 SWEEP = [
     *(("OnlineAwarePolicy", {"rate_scale": scale, "meta_rate": 1}) for scale in (1, 3, 10, 30)),
-    ("OnlineAwarePolicy", {"rate_scale": 3, "meta_rate": 0.3}),
+    *(("OnlineAwarePolicy", {"rate_scale": 3, "meta_rate": rate}) for rate in (0.3, 0.1)),
     *(("OMLPolicy", {"inner_rate": rate}) for rate in (1e-3, 1e-4)),
     *(("SRNNPolicy", {"penalty_weight": weight}) for weight in (1e-2, 1e-3)),
 ]

@@ -17,6 +17,8 @@ COLLAPSED_BELOW = 0.5
 """Of the way from the worst earlier return to the best."""
 DYING_ABOVE = 0.85
 CONCENTRATED_ABOVE = 0.95
+LAST_BLOCK_CONCENTRATED_ABOVE = 0.8
+"""Lower, because the last block holds few of the weights and is charged last."""
 TOO_NOISY = 0.5
 
 _MIN_POINTS = 6
@@ -128,8 +130,10 @@ def _concentration(windows: Table, percentages: dict[str, float]) -> Finding | N
         return None
     block = max(percentages, key=percentages.__getitem__)
     total = np.sum([windows[f"block/{name}"] for name in percentages], axis=0)
-    dominant = windows[f"block/{block}"] > CONCENTRATED_ABOVE * total
-    if percentages[block] < 100 * CONCENTRATED_ABOVE or dominant.sum() < (total > 0).sum() / 2:
+    is_last = block == list(percentages)[-1]
+    limit = LAST_BLOCK_CONCENTRATED_ABOVE if is_last else CONCENTRATED_ABOVE
+    dominant = windows[f"block/{block}"] > limit * total
+    if percentages[block] < 100 * limit or dominant.sum() < (total > 0).sum() / 2:
         return None
     return Finding(
         "concentration",

@@ -134,7 +134,7 @@ class OnlineAware:
 
     inner_steps: int = 5
     rate_scale: float = 3.0
-    meta_rate: float = 0.3
+    meta_rate: float = 0.1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inner_steps", whole_number("inner_steps", self.inner_steps, 1))
