@@ -151,7 +151,7 @@ def _low_confidence(windows: Table) -> Finding | None:
         "low_confidence",
         int(timesteps[(errors > TOO_NOISY).argmax()]),
         f"the tail curve is too noisy to read, with a typical error of {np.median(errors):.0%}.",
-        "Raise `probe_size`, or lower `measure_every`.",
+        "Raise probe_size, or lower measure_every.",
     )
 
 

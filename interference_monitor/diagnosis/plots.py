@@ -91,7 +91,8 @@ def heat_maps(group: Group) -> str | None:
     with _drawing():
         figure, axes = _figure(1, 1.0 + 0.25 * max(len(blocks), len(layers)))
         parts = np.array_split(np.arange(len(steps)), min(len(steps), _HEAT_COLUMNS))
-        edges = np.append(0, steps[[part[-1] for part in parts]])
+        start = max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0
+        edges = np.append(start, steps[[part[-1] for part in parts]])
         titles = "Share of the harm", "Dormant units"
         for axis, columns, title in zip(axes, (blocks, layers), titles, strict=True):
             axis.set_visible(bool(columns))
