@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from interference_sb3 import InterferenceCallback
 
 TURNS = 100
-SLOW_SECONDS = 5
+SLOW_SECONDS = 4
 
 
 def run(names: list[str], scale: float) -> None:
@@ -24,7 +24,8 @@ def run(names: list[str], scale: float) -> None:
         )
         for name in names:
             workload = WORKLOADS[name]
-            tables.row(name, *_defaults(workload, scale, threads), *_recipes(workload, threads))
+            length = scale if threads == 1 else scale / 3
+            tables.row(name, *_defaults(workload, length, threads), *_recipes(workload, threads))
 
 
 def _defaults(workload: Workload, scale: float, threads: int) -> list[str]:
@@ -52,7 +53,7 @@ def _recipes(workload: Workload, threads: int) -> list[str]:
         "paper": entrant(InterferenceCallback.paper, SLOW_SECONDS),
         "obvious": entrant(ObviousCallback, SLOW_SECONDS),
     }
-    steps = 200 if workload.env.startswith("Pong") else 6_000
+    steps = 200 if workload.env.startswith("Pong") else 4_000
     results = race(entrants, steps, 12, threads)
     paper, obvious = (results[name].over(results["bare"]) - 1 for name in ("paper", "obvious"))
     return [f"{paper:+.0%}", f"{obvious:+,.0%}", f"{obvious / paper:.1f}"]

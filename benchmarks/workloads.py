@@ -76,8 +76,8 @@ WORKLOADS = {
     "paper": Workload(DQN, "CartPole-v1", 8_000, PAPER),
     "zoo": Workload(DQN, "CartPole-v1", 12_000, ZOO),
     "atari": Workload(DQN, "PongNoFrameskip-v4", 2_000, {"buffer_size": 10_000}),
-    # Nothing was tuned to these two.
-    "deep": Workload(DQN, "Acrobot-v1", 10_000, DEEP, n_envs=4),
+    # The cost model was not fitted to these two.
+    "deep": Workload(DQN, "Acrobot-v1", 7_000, DEEP, n_envs=4),
     "soft": Workload(DQN, "MountainCar-v0", 20_000, SOFT),
     "sac": Workload(SAC, "Pendulum-v1", 1_000),
     "td3": Workload(TD3, "Pendulum-v1", 1_000),

@@ -6,7 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interference_monitor import Transitions, measures
+from interference_monitor import History, RunInfo, Transitions, measures
+from interference_monitor.diagnosis import summarise
+from interference_monitor.history import row_type
 from interference_monitor.probe import ProbeSampler, draw_systematic
 from interference_monitor.reservoir import Reservoir
 from interference_monitor.sampling import UpdateSample
@@ -166,3 +168,16 @@ def test_history_takes_at_most_64_bytes_an_update():
     callback = InterferenceCallback()
     small(train_freq=50, gradient_steps=50).learn(600, callback=callback)
     assert callback.history.nbytes <= 64 * callback.summary().measured
+
+
+def test_interference_across_iterations_does_not_grow_with_sampling_noise():
+    rows = np.zeros(60_000, row_type(1))
+    rows["update"], rows["iteration"] = np.arange(60_000) + 1, np.arange(60_000) // 200
+    rows["blocks"][:, 0] = np.random.default_rng(0).lognormal(size=60_000)
+    figures = []
+    for one_in in (1, 10):
+        history = History(RunInfo(["all"], updates=60_000, longest_iteration=200))
+        rows["one_in"] = one_in
+        history.add_rows(rows[schedule_of(one_in, 60_000)])
+        figures.append(summarise(history).interference)
+    assert figures[1] == pytest.approx(figures[0], rel=0.1)
