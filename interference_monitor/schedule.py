@@ -17,6 +17,8 @@ MAX_ONE_IN = 65_535
 # Seeing every update is worth a little more than seeing a sample of them.
 _BUDGET_FOR_ALL = 0.05
 _BUDGET_FOR_SHARE = 0.04
+# With a smaller share a short iteration gets too few runs, which hurts more than fewer rows do.
+_SPARSE, _ROWS_IF_SPARSE = 14, 256
 
 # Rough times in microseconds on one CPU core. Only their ratios matter.
 _FLOP = 1 / 75_000
@@ -82,8 +84,11 @@ class CostModel:
                 return count, 1
         # The first update of a run can reuse neither the last one's values nor its targets.
         rates[:2] += (1 - rates[:2]) / RUN_LENGTH
-        one_in = self._measuring(for_share, *rates) / (_BUDGET_FOR_SHARE * self._training)
-        return for_share, min(math.ceil(one_in), MAX_ONE_IN)
+        for count in (count for count in rows if count <= for_share):
+            one_in = self._measuring(count, *rates) / (_BUDGET_FOR_SHARE * self._training)
+            if one_in <= _SPARSE or count <= _ROWS_IF_SPARSE:
+                break
+        return count, min(math.ceil(one_in), MAX_ONE_IN)
 
     def _measuring(
         self, rows: int, new_start: float, new_target: float, new_inputs: float
