@@ -33,7 +33,9 @@ def run(_workloads: list[str], scale: float) -> None:
             read = time.perf_counter()
             command = Path(sys.executable).with_name("interference-monitor")
             output = Path(name, "report.html")
-            subprocess.run([command, "report", name, "-o", output], check=True, capture_output=True)
+            subprocess.run(
+                [command, "report", name, "-o", output], check=True, stdout=subprocess.DEVNULL
+            )
             seconds = time.perf_counter() - read
         tables.row(runs, f"{updates:,.0f}", f"{seconds:.1f}", f"{seconds / (read - began):.1f}")
 
@@ -44,9 +46,9 @@ def _write_long_record(short: History, folder: Path, updates: int) -> None:
     rows, windows = rng.choice(short.rows(), updates), short.windows
     rows["update"] = rows["timestep"] = np.arange(1, updates + 1)
     rows["iteration"], rows["one_in"] = rows["update"] // 200, 1
-    writer = RecordWriter(
-        folder, "interference", replace(short.info, updates=updates, timestep=updates)
-    )
+    info = replace(short.info, updates=0)
+    writer = RecordWriter(folder, "interference", info)
+    info.updates = info.timestep = updates
     for part in np.split(rows, WINDOWS):
         source = rng.integers(len(windows["timestep"]))
         window = {name: column[source].item() for name, column in windows.items()}

@@ -30,7 +30,7 @@ for policy in arguments.policies:
 
 returns.set(title=f"Greedy return on {arguments.task}", xlabel="Timestep")
 interference.set(title="Interference, worst 10% of updates", xlabel="Timestep", yscale="log")
-forgetting.set(title="Forgetting: best earlier return minus this one", xlabel="Timestep")
-returns.legend()
+forgetting.set(title="Forgetting", xlabel="Timestep")
+figure.legend(loc="outside upper center", ncols=len(arguments.policies))
 figure.savefig(arguments.logs / "comparison.png", dpi=90)
 print("Wrote", arguments.logs / "comparison.png")

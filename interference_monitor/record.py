@@ -128,25 +128,31 @@ def _parts(folder: Path, name: str) -> dict[int, Path]:
 
 
 def _entries(file: Path) -> list[dict[str, Any]]:
-    lines = file.read_bytes().rstrip().splitlines()
-    entries, cut_off = [], False
-    for number, line in enumerate(lines, start=1):
-        try:
-            entries += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            if entries and number < len(lines):
-                raise ValueError(f"{file} is damaged at line {number}: {error}") from error
-            cut_off = True
-            break
+    entries: list[Any] = []
+    broken: tuple[int, bytes] | None = None
+    with file.open("rb") as lines:
+        for number, line in enumerate(lines, start=1):
+            if line.isspace():
+                continue
+            if broken and entries:
+                raise ValueError(f"{file} is damaged at line {broken[0]}.")
+            if broken:
+                break
+            try:
+                entries.append(json.loads(line))
+            except ValueError:
+                broken = number, line
     if not (entries and isinstance(entries[0], dict) and entries[0].get("format") == FORMAT):
-        problem = "cut off in its first line" if cut_off and FORMAT in str(lines[0]) else None
-        raise ValueError(f"{file} is {problem or ('not a run record' if lines else 'empty')}.")
+        problem = "not a run record" if entries or broken else "empty"
+        if broken and not entries and broken[1].startswith(b'{"format"'):
+            problem = "cut off in its first line"
+        raise ValueError(f"{file} is {problem}.")
     if entries[0].get("version") != VERSION:
         raise ValueError(
             f"{file} has format version {entries[0].get('version')}, and this release reads "
             f"version {VERSION}. Upgrade interference-monitor."
         )
-    return [*entries, {"info": {}, "cut_off": file.name}] if cut_off else entries
+    return [*entries, {"info": {}, "cut_off": file.name}] if broken else entries
 
 
 def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -> None:
@@ -159,11 +165,14 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
         )
     if name := entries[-1].get("cut_off"):
         info.notes.append(f"{name} is cut off in its last line, so one window may be missing.")
-    packed = (base64.b64decode(entry.get("updates", ""), validate=True) for entry in entries)
-    rows = np.frombuffer(bytearray().join(packed), dtype=row_type(len(info.blocks)))
-    rows["update"] += earlier.updates
-    rows["iteration"] += max(earlier.updates, 0)  # more than there were iterations
-    history.add_rows(rows)
+    packed = (base64.b64decode(entry.pop("updates", ""), validate=True) for entry in entries)
+    stored = row_type(len(info.blocks))
+    for rows in [np.frombuffer(part, dtype=stored) for part in packed]:  # all, or an error and none
+        if earlier.updates:
+            rows = rows.copy()
+            rows["update"] += earlier.updates
+            rows["iteration"] += max(earlier.updates, 0)  # more than there were iterations
+        history.add_rows(rows)
     for entry in entries:
         if "window" in entry:
             history.add_window(_from_json(entry["window"]))

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from interference_monitor.diagnosis.summary import Summary, summarise
 from interference_monitor.history import History, latest_branch
 from interference_monitor.record import find_records, read_record
 
+_LARGE = 300_000_000  # bytes of records from which more processes pay off
+_MAX_PROCESSES = 8
 _SEED = re.compile(r"[-_./]?seed[-_=]?\d+", re.IGNORECASE)
 _RUN_NUMBER = re.compile(r"_\d+(?= \(|$)")
 
@@ -78,15 +81,14 @@ def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
         for folder, name in records:
             names_in[folder] = sorted({name, *names_in.get(folder, [])})
     base = Path(os.path.commonpath([folder.parent for folder in names_in]))
-    runs, problems = [], []
-    for folder, names in sorted(names_in.items()):
-        histories: dict[str, History] = {}
-        for name in names:
-            try:
-                histories[name] = read_record(folder, name)
-            except (OSError, ValueError) as error:
-                problems.append(f"Left out: {error}")
-        runs += _runs_of(folder.relative_to(base).as_posix(), histories)
+    cases = [(base, *case) for case in sorted(names_in.items())]
+    if sum(file.lstat().st_size for folder in names_in for file in folder.glob("*.jsonl")) < _LARGE:
+        results = [_read_folder(*case) for case in cases]
+    else:
+        with ProcessPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
+            results = list(pool.map(_read_folder, *zip(*cases, strict=True)))
+    runs = [run for found, _ in results for run in found]
+    problems = [problem for _, found in results for problem in found]
     if not runs:
         raise ValueError(" ".join(problems))
     return runs, problems
@@ -113,6 +115,16 @@ def group_seeds(runs: Sequence[Run]) -> list[Group]:
         label = members[0].label if len(members) == 1 else f"{stem}, {len(members)} seeds"
         groups.append(Group(f"{label} ({', '.join(own[:3])})" if own else label, members))
     return groups
+
+
+def _read_folder(base: Path, folder: Path, names: list[str]) -> tuple[list[Run], list[str]]:
+    histories, problems = {}, []
+    for name in names:
+        try:
+            histories[name] = read_record(folder, name)
+        except (OSError, ValueError) as error:
+            problems.append(f"Left out: {error}")
+    return _runs_of(folder.relative_to(base).as_posix(), histories), problems
 
 
 def _runs_of(label: str, histories: dict[str, History]) -> list[Run]:
