@@ -140,7 +140,7 @@ def test_srnn_features_are_sparser():
         {"policy_kwargs": {"features_extractor_class": NoisyExtractor, "net_arch": []}}
         | {"learning_rate": 1e-6},
     ],
-    ids=str,
+    ids=["plain", "n-step", "clipped", "batch norm"],
 )
 def test_our_dqn_gives_the_stock_weights(settings):
     stock, ours = (
