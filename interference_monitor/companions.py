@@ -14,7 +14,7 @@ from interference_monitor.probe import Probe
 from interference_monitor.replica import Replica
 from interference_monitor.snapshots import Snapshots, Update
 from interference_monitor.structure import ACTIVATIONS, Structure
-from interference_monitor.td import Batch, Learner
+from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 
 # Parts of the probe, with row weights that add up to 1 over all parts.
@@ -126,10 +126,7 @@ class Companions:
             for batch, shares in batches:
                 frozen = learner.freeze(target, batch)
                 with torch.enable_grad():
-                    outputs = learner.forward(replica.module, batch)
-                    joined = (
-                        outputs if isinstance(outputs, torch.Tensor) else torch.cat(outputs, -1)
-                    )
+                    joined = join_outputs(learner.forward(replica.module, batch))
                     errors = learner.errors(learner.values(joined[None], batch), frozen)
                     (errors[0].square().mean(dim=1) @ shares).backward()
             gradients = [tensor.grad for tensor in weights if tensor.grad is not None]

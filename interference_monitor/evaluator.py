@@ -10,7 +10,7 @@ from interference_monitor.blocks import Blocks
 from interference_monitor.replica import Replica
 from interference_monitor.snapshots import States
 from interference_monitor.structure import DenseLayer, Structure, input_of_layer
-from interference_monitor.td import Batch, Learner, Outputs
+from interference_monitor.td import Batch, Learner, Outputs, join_outputs
 
 # Hidden activations of about this many numbers still fit in a core's cache.
 _CHUNK_ACTIVATIONS = 130_000
@@ -97,8 +97,7 @@ class Evaluator:
         towers = self._structure.towers
         if towers:
             return input_of_layer(forward, self._replica.tensors[towers[0][0].weight]).T
-        outputs = forward()
-        return outputs if isinstance(outputs, torch.Tensor) else torch.cat(outputs, dim=-1)
+        return join_outputs(forward())
 
     def _run_towers(
         self,

@@ -16,6 +16,11 @@ Outputs: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...]
 Normaliser: TypeAlias = Callable[[Transitions], Transitions]
 
 
+def join_outputs(outputs: Outputs) -> torch.Tensor:
+    """One tensor, in the layout that `Learner.values` expects."""
+    return outputs if isinstance(outputs, torch.Tensor) else torch.cat(outputs, dim=-1)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Transitions as tensors, with n-step rewards summed and termination in the discount."""
