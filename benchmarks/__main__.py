@@ -2,7 +2,17 @@
 
 import argparse
 
-from benchmarks import algorithms, cost, findings, growth, learning, precision, report
+from benchmarks import (
+    algorithms,
+    cost,
+    findings,
+    growth,
+    learning,
+    precision,
+    report,
+    transfer,
+    transfer_cost,
+)
 from benchmarks.workloads import WORKLOADS
 
 PARTS = {
@@ -14,6 +24,11 @@ PARTS = {
     "sweep": learning.sweep,
     "findings": findings.run,
     "report": report.run,
+    "copying": transfer.copying,
+    "gating": transfer.gating,
+    "pretraining": transfer.pretraining,
+    "heat": transfer.heat,
+    "transfer-cost": transfer_cost.run,
 }
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from interference_monitor.record import read_record
 from interference_monitor.replica import Replica
 from interference_monitor.settings import Settings, check_name, paper_recipe, whole_number
 from interference_monitor.td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
-from interference_monitor.transitions import Transitions, map_observations
+from interference_monitor.transitions import Transitions, as_observations, map_observations
 
 __all__ = [
     "Batch",
@@ -30,6 +30,7 @@ __all__ = [
     "Steppable",
     "Transitions",
     "Workload",
+    "as_observations",
     "check_name",
     "map_observations",
     "measures",

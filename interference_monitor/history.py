@@ -1,6 +1,6 @@
 """What was measured, in memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -123,6 +123,19 @@ class History:
     def evaluations(self) -> dict[str, np.ndarray]:
         """A row per evaluation of the greedy policy, if this is a history of forgetting."""
         return _table(self._evaluations, ("timestep", "return", "stderr/return", "forgetting"))
+
+    def since(self, timestep: int) -> "History":
+        """The updates, windows and evaluations after `timestep`, to summarise a run's late part."""
+        rows = self.rows()
+        is_late = rows["timestep"] > timestep
+        earlier = int(rows["update"][~is_late].max(initial=0))
+        late = History(replace(self.info, updates=self.info.updates - earlier))
+        late.add_rows(rows[is_late])
+        late._windows, late._evaluations, late.worst_updates = (
+            [row for row in table if row["timestep"] > timestep]
+            for table in (self._windows, self._evaluations, self.worst_updates)
+        )
+        return late
 
     def rows(self) -> np.ndarray:
         """A copy of the measured updates in their stored form."""

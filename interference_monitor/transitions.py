@@ -32,10 +32,10 @@ class Transitions:
         terminated: Any,
         steps: Any = None,
     ) -> None:
-        self.observations = _observations("observations", observations)
+        self.observations = as_observations("observations", observations)
         self.actions = _numbers("actions", actions)
         self.rewards = _numbers("rewards", rewards)
-        self.next_observations = _observations("next_observations", next_observations)
+        self.next_observations = as_observations("next_observations", next_observations)
         self.terminated = _flags(_one_per_row("terminated", terminated))
         self.steps = None if steps is None else _one_per_row("steps", steps)
         if self.steps is None:
@@ -150,7 +150,8 @@ def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
     return function(observations)
 
 
-def _observations(name: str, value: Any) -> Observations:
+def as_observations(name: str, value: Any) -> Observations:
+    """An array or a dict of arrays, also from a list of rows."""
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         value = {key: [row[key] for row in value] for key in value[0]}
     observations: Observations = map_observations(lambda part: _numbers(name, part), value)

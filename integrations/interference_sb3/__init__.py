@@ -1,20 +1,42 @@
-"""Interference monitoring for Stable-Baselines3, and algorithms that interfere less."""
+"""Interference monitoring for Stable-Baselines3, algorithms that interfere less, and transfer."""
 
 from interference_sb3.algorithms import API, DQN, FQI
 from interference_sb3.callbacks import InterferenceCallback
 from interference_sb3.forgetting import ForgettingCallback
 from interference_sb3.policies import OMLPolicy, OnlineAwarePolicy, ORLPolicy, SRNNPolicy
 from interference_sb3.tiles import TileCodingExtractor
+from interference_sb3.transfer import (
+    AuxiliaryBatch,
+    AuxiliaryLossCallback,
+    DistillationLoss,
+    ImitationLoss,
+    copy_layers,
+    grad_cam,
+    grad_cam_gif,
+    grad_cam_image,
+    pretrain,
+    random_observations,
+)
 
 __all__ = [
     "API",
     "DQN",
     "FQI",
+    "AuxiliaryBatch",
+    "AuxiliaryLossCallback",
+    "DistillationLoss",
     "ForgettingCallback",
+    "ImitationLoss",
     "InterferenceCallback",
     "OMLPolicy",
     "ORLPolicy",
     "OnlineAwarePolicy",
     "SRNNPolicy",
     "TileCodingExtractor",
+    "copy_layers",
+    "grad_cam",
+    "grad_cam_gif",
+    "grad_cam_image",
+    "pretrain",
+    "random_observations",
 ]

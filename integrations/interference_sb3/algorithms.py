@@ -35,6 +35,11 @@ class UpdateSignals:
     def __init__(self) -> None:
         self.before: OrderedDict[int, Callable[[], object]] = OrderedDict()
         self.after: OrderedDict[int, Callable[[], object]] = OrderedDict()
+        self.gradient: OrderedDict[int, Callable[[], object]] = OrderedDict()
+
+    def register_gradient_hook(self, hook: Callable[[], object]) -> RemovableHandle:
+        """For each step within an update, when its gradients are ready."""
+        return _register(self.gradient, hook)
 
     def register_step_pre_hook(self, hook: Callable[[], object]) -> RemovableHandle:
         return _register(self.before, hook)
@@ -156,6 +161,7 @@ class DQN(stable_baselines3.DQN):
             self._sample_minibatches,
             self.uses_huber_loss,
             plain=self._online_q.plain,
+            gradient_hooks=self.update_signals.gradient.values(),
         )
 
     def _excluded_save_params(self) -> list[str]:

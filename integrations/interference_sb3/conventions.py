@@ -9,10 +9,12 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from interference_monitor import Transitions
 
+_EVAL_SET = "`eval_set`"
+
 
 def sample_row(model: Any) -> Transitions:
     """One valid transition, made without drawing from the spaces' generators."""
-    observations, actions = _lowest(model.observation_space), _lowest(model.action_space)
+    observations, actions = lowest(model.observation_space), lowest(model.action_space)
     return for_model(Transitions(observations, actions, [0.0], observations, [False]), model)
 
 
@@ -20,13 +22,13 @@ def for_model(rows: Transitions, model: Any) -> Transitions:
     """Check an `eval_set` against the model's spaces, and lay it out as the model does."""
     # V takes no action, and on-policy scripts often keep theirs unclipped.
     has_q = isinstance(model, OffPolicyAlgorithm)
-    actions = _fit("actions", rows.actions, model.action_space) if has_q else rows.actions
+    actions = fit(_EVAL_SET, "actions", rows.actions, model.action_space) if has_q else rows.actions
     if _scales_actions(model):
         actions = model.policy.scale_action(actions).reshape(len(rows), -1)
     space = model.observation_space
     return rows.replace(
-        observations=_fit("observations", rows.observations, space),
-        next_observations=_fit("next_observations", rows.next_observations, space),
+        observations=fit(_EVAL_SET, "observations", rows.observations, space),
+        next_observations=fit(_EVAL_SET, "next_observations", rows.next_observations, space),
         actions=actions,
     )
 
@@ -43,22 +45,27 @@ def _scales_actions(model: Any) -> bool:
     return isinstance(model, OffPolicyAlgorithm) and isinstance(model.action_space, spaces.Box)
 
 
-def _lowest(space: Any) -> Any:
+def lowest(space: Any) -> Any:
+    """One row that lies in `space`."""
     if isinstance(space, spaces.Dict):
-        return {key: _lowest(part) for key, part in space.items()}
+        return {key: lowest(part) for key, part in space.items()}
     zeros = np.zeros((1, *space.shape), dtype=space.dtype)
     return np.clip(zeros, space.low, space.high) if isinstance(space, spaces.Box) else zeros
 
 
-def _fit(name: str, values: Any, space: Any) -> Any:
+def fit(what: str, name: str, values: Any, space: Any) -> Any:
+    """Rows of observations or actions, laid out as `space` has them, or an error about `what`."""
+
     def refuse(problem: str) -> ValueError:
-        return ValueError(f"`eval_set` does not fit the model's {space}: its {name} {problem}.")
+        return ValueError(f"{what} does not fit the model's {space}: its {name} {problem}.")
 
     if isinstance(space, spaces.Dict) or isinstance(values, dict):
         keys = sorted(values) if isinstance(values, dict) else None
         if not isinstance(space, spaces.Dict) or keys != sorted(space.keys()):
             raise refuse(f"have the keys {keys}" if keys else "are no dict")
-        return {key: _fit(f"{name}[{key!r}]", values[key], part) for key, part in space.items()}
+        return {
+            key: fit(what, f"{name}[{key!r}]", values[key], part) for key, part in space.items()
+        }
     if len(space.shape) == 3 and values.shape[1:] == (*space.shape[1:], space.shape[0]):
         values = values if values.shape[1:] == space.shape else values.transpose(0, 3, 1, 2)
     if values.shape[1:] in ((), (1,)) and space.shape in ((), (1,)):
@@ -66,10 +73,14 @@ def _fit(name: str, values: Any, space: Any) -> Any:
     if values.shape[1:] != space.shape:
         raise refuse(f"have the shape {values.shape[1:]} in each row")
     if isinstance(space, spaces.Box) and not is_image_space(space):
-        slack = 1e-4 * (space.high.astype(float) - space.low) if name == "actions" else np.inf
+        if name != "actions":
+            return values
+        slack = 1e-4 * (space.high.astype(float) - space.low)
         if ((values < space.low - slack) | (values > space.high + slack)).any():
             raise refuse("lie outside it")
-        return values.astype(np.float32 if name == "actions" else values.dtype, copy=False)
+        return values.astype(np.float32, copy=False)
+    if isinstance(space, spaces.Box) and values.dtype == np.uint8:
+        return values
     limit = getattr(space, "nvec", 2 if isinstance(space, spaces.MultiBinary) else None)
     limit = getattr(space, "n", 256) if limit is None else limit
     if (values < 0).any() or (values >= limit).any() or _has_fractions(values):

@@ -6,6 +6,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from interference_monitor import ForgettingLog, History, check_name, private_rngs, whole_number
+from interference_monitor.transfer import evaluating
 from interference_sb3 import capture
 from interference_sb3.rollouts import GreedyRollouts
 
@@ -101,14 +102,9 @@ class ForgettingCallback(BaseCallback):
         model: Any = self.model
         timestep -= timestep % self._period
         self._due = timestep + self._period
-        modes = [(module, module.training) for module in model.policy.modules()]
         gamma = model.gamma if self._discounted else 1.0
-        try:
-            with private_rngs(model.device, self._seed):
-                returns = self._rollouts.returns(
-                    model, self._seed, gamma, self._random_first, self._max_steps
-                )
-        finally:
-            for module, mode in modes:
-                module.training = mode
+        with evaluating(model.policy), private_rngs(model.device, self._seed):
+            returns = self._rollouts.returns(
+                model, self._seed, gamma, self._random_first, self._max_steps
+            )
         self._log.add(timestep, returns)

@@ -16,13 +16,21 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
+from interference_sb3.acrobot import BatchedAcrobot
+
+
+def evaluation_env(name: str, count: int, **options: Any) -> VectorEnv[Any, Any, Any]:
+    """`gymnasium.make_vec`, but faster for Acrobot. Only the first episodes may be used."""
+    env = gymnasium.make_vec(name, count, **options)
+    return BatchedAcrobot(env) if name == "Acrobot-v1" else env
+
 
 class GreedyRollouts:
     """Takes the first episode of each sub-environment in each round, so long ones count fully."""
 
     def __init__(self, env: Any, episodes: int) -> None:
         if isinstance(env, str):
-            env = gymnasium.make_vec(env, episodes)
+            env = evaluation_env(env, episodes)
         elif isinstance(env, gymnasium.Env):
             env = DummyVecEnv([lambda single=env: single])  # type: ignore[misc]
         if not isinstance(env, VecEnv | VectorEnv):

@@ -1,12 +1,12 @@
 """The report as one HTML page with no scripts and nothing to fetch."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from html import escape
 from typing import Any
 
 import numpy as np
 
 from interference_monitor.diagnosis import plots
+from interference_monitor.diagnosis.markup import Markup, join, note, table, tag
 from interference_monitor.diagnosis.runs import Group, Run
 
 _MATCHED_SHARE = 0.2
@@ -22,7 +22,6 @@ _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Interference report</title>
 <link rel="icon" href="data:,">
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff;
@@ -35,53 +34,44 @@ td, th { text-align: left; vertical-align: top; padding: .35rem 1rem .35rem 0;
 summary { cursor: pointer; padding: .2rem 0 } .note { color: #57606a }
 .key { display: inline-block; width: 1.6rem; margin: 0 .4rem .25rem 0; border-top-width: 3px }
 .legend > span { display: inline-block; margin-right: 1.4rem }
-</style>
-<h1>Interference report</h1>
-"""
+</style>"""
 
 
-class Markup(str):
-    """Text that is already HTML. All other text is escaped."""
-
-    __slots__ = ()
+def document(title: str, parts: Iterable[Markup]) -> str:
+    return "\n".join([_HEAD, tag("title", title), tag("h1", title), *parts, "</html>\n"])
 
 
-def render(groups: Sequence[Group], problems: Sequence[str]) -> str:
+def sections(groups: Sequence[Group], problems: Sequence[str]) -> list[Markup]:
     runs = [run for group in groups for run in group.runs]
-    parts = [*(_tag("p", problem) for problem in problems), *_findings(runs)]
-    parts += [*_curves(groups), *_comparison(groups), *_heat_maps(groups), _tag("h2", "Runs")]
-    parts += [_details(run, is_open=len(runs) == 1) for run in runs]
-    return _HEAD + "\n".join(parts) + "\n</html>\n"
+    parts = [*(tag("p", problem) for problem in problems), *_findings(runs)]
+    parts += [*_curves(groups), *_comparison(groups), *_heat_maps(groups), tag("h2", "Runs")]
+    return parts + [_details(run, is_open=len(runs) == 1) for run in runs]
 
 
 def _findings(runs: Sequence[Run]) -> Iterator[Markup]:
-    yield _tag("h2", "Findings")
+    yield tag("h2", "Findings")
     rows = [
-        (run.label, _tag("b", found.title), f"{found.timestep:,}", found.evidence, found.advice)
+        (run.label, tag("b", found.title), f"{found.timestep:,}", found.evidence, found.advice)
         for run in runs
         for found in run.summary.findings
     ]
     if rows:
-        yield _table(("Run", "Finding", "From timestep", "Evidence", "What to try"), rows)
+        yield table(("Run", "Finding", "From timestep", "Evidence", "What to try"), rows)
     quiet = [run for run in runs if not run.summary.findings]
     for title, measured in (("No finding in", True), ("No update was measured in", False)):
         if labels := [run.label for run in quiet if bool(run.summary.measured) == measured]:
-            yield _tag("p", f"{title}: {', '.join(labels)}.", 'class="note"')
+            yield note(f"{title}: {', '.join(labels)}.")
     for run in runs:
-        for note in run.notes:
-            yield _tag("p", f"{run.label}: {note}", 'class="note"')
+        for text in run.notes:
+            yield note(f"{run.label}: {text}")
 
 
 def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
     if figure := plots.curves(groups):
-        yield _tag("h2", "Curves")
-        yield _tag("p", _join(_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
+        yield tag("h2", "Curves")
+        yield tag("p", join(_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
         if any(len(group.runs) > 1 for group in groups):
-            yield _tag(
-                "p",
-                "Bands span the seeds. Lines are their mean, where all have a value.",
-                'class="note"',
-            )
+            yield note("Bands span the seeds. Lines are their mean, where all have a value.")
         yield Markup(figure)
 
 
@@ -108,10 +98,10 @@ def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
         spread = f" ({min(means):.3g} to {max(means):.3g})" if len(means) > 1 else ""
         return f"{np.mean(means):.3g}{spread}"
 
-    yield _tag("h2", "At matched steps")
+    yield tag("h2", "At matched steps")
     scope = f"Means over timesteps {start:,.0f} to {end:,}, the last fifth of the shortest run."
-    yield _tag("p", scope, 'class="note"')
-    yield _table(
+    yield note(scope)
+    yield table(
         ("Runs", *(_COMPARED[column] for column in columns)),
         [(_keyed(i, g), *(cell(g, column) for column in columns)) for i, g in enumerate(groups)],
     )
@@ -120,26 +110,26 @@ def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
 def _heat_maps(groups: Sequence[Group]) -> Iterator[Markup]:
     figures = [(group, figure) for group in groups if (figure := plots.heat_maps(group))]
     if figures:
-        yield _tag("h2", "Layers over time")
+        yield tag("h2", "Layers over time")
     for group, figure in figures:
-        yield _join([_tag("h3", group.label), Markup(figure)])
+        yield join([tag("h3", group.label), Markup(figure)])
 
 
 def _details(run: Run, is_open: bool) -> Markup:
-    parts = [_tag("summary", run.label), _tag("pre", str(run.summary))]
+    parts = [tag("summary", run.label), tag("pre", str(run.summary))]
     rows = [
         (
             f"{worst['timestep']:,}",
             f"{worst['interference']:.3g}",
             ", ".join(f"{block} {change:+.3g}" for block, change in worst["blocks"].items()),
-            _join(_tag("div", _transition(row)) for row in worst["transitions"]),
+            join(tag("div", _transition(row)) for row in worst["transitions"]),
         )
         for worst in run.summary.worst_updates
     ]
     if rows:
         titles = "Worst updates: timestep", "Interference", "By block", "Transitions harmed most"
-        parts.append(_table(titles, rows))
-    return _tag("details", _join(parts), "open" if is_open else "")
+        parts.append(table(titles, rows))
+    return tag("details", parts, "open" if is_open else "")
 
 
 def _transition(row: dict[str, Any]) -> str:
@@ -155,19 +145,5 @@ def _transition(row: dict[str, Any]) -> str:
 
 def _keyed(index: int, group: Group) -> Markup:
     colour, dashes = plots.line_style(index)
-    key = _tag("span", "", f'class="key" style="border-top-style:{dashes};color:{colour}"')
-    return _tag("span", _join([key, group.label]))
-
-
-def _table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> Markup:
-    lines = [_join(_tag("th", title) for title in titles)]
-    lines += [_join(_tag("td", cell) for cell in row) for row in rows]
-    return _tag("table", _join(_tag("tr", line) for line in lines))
-
-
-def _tag(name: str, content: str, attributes: str = "") -> Markup:
-    return Markup(f"<{name} {attributes}".rstrip() + f">{_join([content])}</{name}>")
-
-
-def _join(parts: Iterable[str]) -> Markup:
-    return Markup("".join(part if isinstance(part, Markup) else escape(part) for part in parts))
+    key = tag("span", "", f'class="key" style="border-top-style:{dashes};color:{colour}"')
+    return tag("span", [key, group.label])

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -108,6 +108,25 @@ def heat_maps(group: Group) -> str | None:
                 figure.colorbar(
                     mesh, ax=axis, format=PercentFormatter(1), ticks=[0, 0.5, 1], aspect=8
                 )
+        return _svg(figure)
+
+
+def scatter(tasks: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    """Forgetting against interference, with a panel for each task."""
+    with _drawing():
+        rows = (len(tasks) + 1) // 2
+        figure = Figure(figsize=(_WIDTH_INCHES, rows * 3), layout="constrained")
+        for index, (task, (interference, forgetting)) in enumerate(tasks.items()):
+            axis = figure.add_subplot(rows, 2, index + 1)
+            axis.scatter(interference, forgetting, s=16)
+            axis.set(title=task, xlabel="Interference", ylabel="Forgetting")
+            if min(interference) > 0:
+                axis.set_xscale("log")
+                axis.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+                axis.xaxis.set_minor_locator(NullLocator())
+                low, high = np.log10(axis.get_xlim())
+                axis.set_xlim(10 ** np.floor(low), 10 ** np.ceil(high))
+            axis.grid(alpha=0.25)
         return _svg(figure)
 
 

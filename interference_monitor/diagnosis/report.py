@@ -2,10 +2,10 @@
 
 import csv
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from interference_monitor.diagnosis.page import render
+from interference_monitor.diagnosis.page import document, sections
 from interference_monitor.diagnosis.runs import Group, group_seeds, load_runs
 
 
@@ -17,19 +17,29 @@ def write_report(folders: Sequence[Path], page: Path, table: Path | None = None)
     runs, problems = load_runs(folders)
     groups = group_seeds(runs)
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(render(groups, problems), encoding="utf-8")
+    page.write_text(document("Interference report", sections(groups, problems)), encoding="utf-8")
     if table is not None:
-        _write_csv(groups, table)
+        write_csv(table, _points(groups), ["run", "group", "timestep"])
     notes = ((run.label, note) for run in runs for note in run.summary.info.notes)
     return problems + [f"{label}: {note}" for label, note in notes if ".jsonl" in note]
 
 
-def _write_csv(groups: Sequence[Group], path: Path) -> None:
-    """A row per run and timestep. What was not measured is an empty cell."""
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]], first: Sequence[str]) -> None:
+    """With the columns `first` in front. What a row lacks is an empty cell."""
+    columns = dict.fromkeys([*first, *(name for row in rows for name in row)])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
+
+
+def _points(groups: Sequence[Group]) -> list[dict[str, object]]:
+    """A row per run and timestep."""
     rows: list[dict[str, object]] = []
     for group in groups:
         for run in group.runs:
-            names = {"run": _as_text(run.label), "group": _as_text(group.label)}
+            names = {"run": run.label, "group": group.label}
             greedy = {f"greedy/{name}": column for name, column in (run.evaluations or {}).items()}
             by_step: dict[int, list[dict[str, object]]] = {}
             for table, steps in ((run.windows, "timestep"), (greedy, "greedy/timestep")):
@@ -45,14 +55,10 @@ def _write_csv(groups: Sequence[Group], path: Path) -> None:
                     else:
                         alike.append({**names, "timestep": step, **cells})
             rows += [row for step in sorted(by_step) for row in by_step[step]]
-    columns = dict.fromkeys(["run", "group", "timestep", *(name for row in rows for name in row)])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.DictWriter(file, columns)
-        writer.writeheader()
-        writer.writerows(rows)
+    return rows
 
 
-def _as_text(text: str) -> str:
-    """Keeps a spreadsheet from running a run's name as a formula."""
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def _inert(cell: object) -> object:
+    """Keeps a spreadsheet from running text as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

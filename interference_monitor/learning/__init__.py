@@ -1,5 +1,6 @@
-"""Update rules for a Q-network, on plain torch modules."""
+"""Update rules for a Q-network and the cosine gate, on plain torch modules."""
 
+from interference_monitor.learning.gate import CosineGate, GateMode
 from interference_monitor.learning.problem import Bootstrap, Minibatch, Problem
 from interference_monitor.learning.shortcuts import ReluNetwork
 from interference_monitor.learning.stages import (
@@ -17,6 +18,8 @@ __all__ = [
     "ORL",
     "SRNN",
     "Bootstrap",
+    "CosineGate",
+    "GateMode",
     "Joint",
     "Minibatch",
     "OnlineAware",

@@ -62,6 +62,8 @@ class Problem:
     max_grad_norm: float = math.inf
     plain: shortcuts.ReluNetwork | None = None
     """The same network, if it is that simple."""
+    gradient_hooks: Iterable[Callable[[], object]] = ()
+    """Called before each step. They may add to the gradients."""
 
     def q(self, features: torch.Tensor) -> torch.Tensor:
         head = self.head
@@ -105,14 +107,16 @@ class Problem:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def clip_gradients(self) -> None:
-        """As `torch.nn.utils.clip_grad_norm_`, without its sorting by device and type."""
+    def finish_gradients(self) -> None:
+        """Clip as `clip_grad_norm_`, without its sorting by device and type. Then run the hooks."""
         if self.max_grad_norm < math.inf:
             gradients = [p.grad for p in self.parameters if p.grad is not None]
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             if not norm.is_cpu or norm.item() > self.max_grad_norm:
                 torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        for hook in self.gradient_hooks:
+            hook()
 
     def step(self) -> None:
-        self.clip_gradients()
+        self.finish_gradients()
         shortcuts.step(self.optimizer)

@@ -153,7 +153,7 @@ class OnlineAware:
         size = len(batches.actions) // self.inner_steps
         for first in range(0, len(batches.actions), size):
             errors = _backward(problem, batches.rows(slice(first, first + size)))
-            problem.clip_gradients()
+            problem.finish_gradients()
             moving = [p for p in problem.parameters if p.grad is not None]
             with torch.no_grad():
                 torch._foreach_add_(moving, [p.grad for p in moving], alpha=-rate)  # type: ignore[arg-type,misc]

@@ -1,0 +1,6 @@
+"""Trial functions for `interference-monitor study`. The built-in specs lie in `specs/`."""
+
+from interference_sb3.studies.accuracy import compare_with_truth
+from interference_sb3.studies.training import train
+
+__all__ = ["compare_with_truth", "train"]

@@ -1,0 +1,271 @@
+"""The part of each SB3 policy that chooses actions, as the core's `Actor`."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import functional
+
+from interference_monitor import Replica, map_observations, private_rngs
+from interference_monitor.transfer import Actor, distillation_loss
+from interference_sb3 import conventions
+
+ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
+_WITH_TARGETS = ("q_net", "quantile_net", "actor", "critic")
+
+
+class PolicyActor(Actor):
+    """Its network is the whole policy, so that layers have the names that users know."""
+
+    output_kind: str
+
+    def __init__(self, policy: Any, normaliser: VecNormalize | None, was_normalised: bool) -> None:
+        super().__init__(policy)
+        self.policy = policy
+        self.normaliser = normaliser if normaliser and normaliser.norm_obs else None
+        self.lost_normaliser = was_normalised and normaliser is None
+        """It was trained behind a `VecNormalize`, and has been loaded without it."""
+        self.is_discrete = isinstance(policy.action_space, spaces.Discrete)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The one that trains `outputs`."""
+        optimizer: torch.optim.Optimizer = self.policy.optimizer
+        return optimizer
+
+    @property
+    def statistics(self) -> dict[Any, Any]:
+        """The normaliser's, by the key of the observation, or None if that is no dict."""
+        statistics = self.normaliser.obs_rms if self.normaliser else {}
+        return statistics if isinstance(statistics, dict) else {None: statistics}
+
+    def critics(self, inputs: Any) -> dict[str, Callable[[], Any]]:
+        """The forward pass of each further output, by a name that says what it means."""
+        return {}
+
+    def sync_targets(self) -> None:
+        for name in _WITH_TARGETS:
+            if hasattr(self.policy, f"{name}_target"):
+                weights = getattr(self.policy, name).state_dict()
+                getattr(self.policy, f"{name}_target").load_state_dict(weights)
+
+    def acting_modules(self) -> dict[str, torch.nn.Module]:
+        return dict(self.policy.named_modules())
+
+    def frozen_copy(self) -> "PolicyActor":
+        """With the weights and the statistics of this moment, in evaluation mode."""
+        frozen = copy.copy(self)
+        frozen.network = frozen.policy = Replica(self.policy).module
+        frozen.normaliser = copy.deepcopy(self.normaliser)  # which leaves the environment behind
+        return frozen
+
+    def check_normaliser(self) -> None:
+        """Refuse if observations cannot be brought to the scale that the policy knows."""
+        if self.lost_normaliser:
+            raise ValueError(
+                "This model was trained behind a VecNormalize, which its file does not hold. "
+                "Load it with `env=VecNormalize.load(...)`."
+            )
+        space = self.policy.observation_space
+        if any(
+            part.mean.shape != (space if key is None else space[key]).shape
+            for key, part in self.statistics.items()
+        ):
+            raise ValueError(
+                "Observations cannot be normalised, because another wrapper changes them after "
+                "VecNormalize. Make VecNormalize the outermost wrapper."
+            )
+
+    def inputs(self, observations: Any) -> Any:
+        rows = conventions.fit(
+            "The data", "observations", observations, self.policy.observation_space
+        )
+        if self.normaliser is not None:
+            rows = self.normaliser.normalize_obs(rows)
+        return obs_as_tensor(map_observations(np.ascontiguousarray, rows), self.device)
+
+    def as_seen(self, inputs: Any) -> Any:
+        return preprocess_obs(inputs, self.policy.observation_space, self.policy.normalize_images)
+
+    def distillation_loss(self, outputs: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """`teacher` holds logits for discrete actions, and else actions."""
+        if self.is_discrete:
+            return distillation_loss(outputs, teacher)
+        return self.imitation_loss(outputs, self.labels(teacher.numpy(force=True)))
+
+    def greedy_actions(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs.argmax(dim=1)
+
+
+class QActor(PolicyActor):
+    output_kind = "Q-values"
+
+    def __init__(self, policy: Any, *normalisation: Any, frozen: bool = False) -> None:
+        super().__init__(policy, *normalisation)
+        name = "q_net" if hasattr(policy, "q_net") else "quantile_net"
+        self._online, self._name = name, f"{name}_target" if frozen else name
+
+    def acting_modules(self) -> dict[str, torch.nn.Module]:
+        return dict(getattr(self.policy, self._name).named_modules(prefix=self._online))
+
+    def outputs(self, inputs: Any) -> torch.Tensor:
+        values: torch.Tensor = getattr(self.policy, self._name)(inputs)
+        return values.mean(dim=1) if values.ndim == 3 else values  # over QRDQN's quantiles
+
+
+class StochasticActor(PolicyActor):
+    """A2C's and PPO's. `outputs` are logits, or the means of continuous actions."""
+
+    output_kind = "policy"
+
+    def outputs(self, inputs: Any) -> torch.Tensor:
+        policy = self.policy
+        features = BasePolicy.extract_features(policy, inputs, policy.pi_features_extractor)
+        outputs: torch.Tensor = policy.action_net(policy.mlp_extractor.forward_actor(features))
+        return outputs
+
+    def critics(self, inputs: Any) -> dict[str, Callable[[], Any]]:
+        return {"value": lambda: self.policy.predict_values(inputs)}
+
+    def labels(self, actions: np.ndarray) -> torch.Tensor:
+        return super().labels(self.policy.scale_action(actions) if self._squashes else actions)
+
+    def imitation_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Continuous actions are regressed, which leaves the policy's noise to explore with."""
+        space = self.policy.action_space
+        if self.is_discrete:
+            return super().imitation_loss(outputs, labels)
+        if isinstance(space, spaces.MultiDiscrete):
+            pairs = zip(outputs.split(space.nvec.tolist(), dim=1), labels.T, strict=True)
+            return torch.stack([Actor.imitation_loss(self, *pair) for pair in pairs]).sum()
+        if isinstance(space, spaces.MultiBinary):
+            return functional.binary_cross_entropy_with_logits(outputs, labels.float())
+        means = outputs.tanh() if self._squashes else outputs
+        return functional.mse_loss(means, labels.flatten(1).float())
+
+    def hits(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor | None:
+        if isinstance(self.policy.action_space, spaces.Box):
+            return None
+        return self.greedy_actions(outputs) == labels
+
+    def greedy_actions(self, outputs: torch.Tensor) -> torch.Tensor:
+        space = self.policy.action_space
+        if self.is_discrete:
+            return super().greedy_actions(outputs)
+        if isinstance(space, spaces.MultiDiscrete):
+            parts = outputs.split(space.nvec.tolist(), dim=1)
+            return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
+        if isinstance(space, spaces.MultiBinary):
+            return (outputs > 0).float()
+        actions = (outputs.tanh() if self._squashes else outputs).numpy(force=True)
+        actions = actions.reshape(-1, *space.shape)
+        if self._squashes:
+            actions = self.policy.unscale_action(actions)
+        return torch.as_tensor(actions.clip(space.low, space.high))
+
+    @property
+    def _squashes(self) -> bool:
+        return bool(self.policy.squash_output)
+
+
+class SquashedActor(PolicyActor):
+    """SAC's and TD3's. `outputs` are greedy actions, scaled to lie from -1 to 1."""
+
+    output_kind = "scaled actions"
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = self.policy.actor.optimizer
+        return optimizer
+
+    def outputs(self, inputs: Any) -> torch.Tensor:
+        actor = self.policy.actor
+        if not hasattr(actor, "get_action_dist_params"):
+            return actor(inputs)  # type: ignore[no-any-return]
+        means: torch.Tensor = actor.get_action_dist_params(inputs)[0]
+        return means.tanh()
+
+    def critics(self, inputs: Any) -> dict[str, Callable[[], Any]]:
+        critic, actions = self.policy.critic, self.outputs(inputs).detach()
+
+        def values(network: torch.nn.Module) -> Any:
+            features = critic.extract_features(inputs, critic.features_extractor)
+            return network(torch.cat([features, actions], dim=1))
+
+        return {f"Q{n}": lambda q=q: values(q) for n, q in enumerate(critic.q_networks)}  # type: ignore[misc]
+
+    def labels(self, actions: np.ndarray) -> torch.Tensor:
+        return super().labels(self.policy.scale_action(actions)).flatten(1).float()
+
+    def imitation_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return functional.mse_loss(outputs, labels)
+
+    def hits(self, outputs: torch.Tensor, labels: torch.Tensor) -> None:
+        return None
+
+    def greedy_actions(self, outputs: torch.Tensor) -> torch.Tensor:
+        scaled = outputs.numpy(force=True).reshape(-1, *self.policy.action_space.shape)
+        return torch.as_tensor(self.policy.unscale_action(scaled))
+
+
+def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
+    """Of a model, or of a file from `model.save`.
+
+    :param acting: take the network that a live FQI or API acts with, not the one that it trains.
+    """
+    if isinstance(model, str | os.PathLike):
+        policy, fields = _load_policy(model)
+        normaliser = None
+    elif isinstance(model, BaseAlgorithm):
+        policy, fields, normaliser = model.policy, vars(model), model.get_vec_normalize_env()
+    else:
+        raise TypeError(f"Expected an SB3 model or its file, but got a {type(model).__name__}.")
+    normalisation = normaliser, _was_normalised(fields)
+    if isinstance(policy, torch.nn.Module) and next(policy.parameters(), None) is not None:
+        if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
+            frozen = acting and getattr(model, "acts_with_frozen", False)
+            return QActor(policy, *normalisation, frozen=frozen)
+        if hasattr(policy, "mlp_extractor") and not hasattr(policy, "lstm_actor"):
+            return StochasticActor(policy, *normalisation)
+        if hasattr(policy, "actor") and hasattr(policy, "critic"):
+            return SquashedActor(policy, *normalisation)
+    raise ValueError(
+        f"{type(policy).__name__} is not supported. Use a PyTorch model without recurrence, such "
+        "as DQN, A2C, PPO, SAC or TD3."
+    )
+
+
+def _was_normalised(fields: dict[str, Any]) -> bool:
+    """SB3 saves no word on `VecNormalize`, but it does save an observation in both forms."""
+    seen, raw = (fields.get(name) for name in ("_last_obs", "_last_original_obs"))
+    if seen is None or raw is None:
+        return False
+    pairs = [(seen[key], raw[key]) for key in seen] if isinstance(seen, dict) else [(seen, raw)]
+    is_off_policy = "replay_buffer_class" in fields  # which keeps both even with no wrapper
+    return not is_off_policy or any(
+        a.dtype.kind == "f" and not np.array_equal(a, b) for a, b in pairs
+    )
+
+
+def _load_policy(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
+    """With SB3's loader, but without the algorithm and its buffer."""
+    fields, weights, _ = load_from_zip_file(os.path.expanduser(path), device="cpu")
+    if not fields or "policy" not in weights:
+        raise ValueError(f"{path} was not written by an SB3 model's `save`.")
+    options = fields["policy_kwargs"] | ({"use_sde": True} if fields.get("use_sde") else {})
+    with private_rngs(torch.device("cpu"), 0):
+        policy = fields["policy_class"](
+            fields["observation_space"], fields["action_space"], lambda _: 0.0, **options
+        )
+    policy.load_state_dict(weights["policy"])
+    return policy, fields

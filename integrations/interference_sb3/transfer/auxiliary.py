@@ -1,0 +1,178 @@
+"""The callback that adds a cosine-gated loss to every gradient step."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
+
+from interference_monitor import StepHooks, check_name, whole_number
+from interference_monitor.learning import CosineGate, GateMode
+from interference_sb3 import capture
+from interference_sb3.transfer.actors import PolicyActor, actor_of
+
+_COLUMNS = ("timestep", "cosine", "open_share", "loss")
+
+
+class AuxiliaryBatch:
+    """What a loss gets at each step. A field costs time only if it is read."""
+
+    def __init__(self, model: Any, actor: PolicyActor) -> None:
+        self.model, self.actor = model, actor
+
+    @property
+    def size(self) -> int:
+        return int(getattr(self.model, "batch_size", self.model.n_envs * self.model.n_steps))
+
+    @cached_property
+    def data(self) -> Any:
+        """A fresh minibatch from the model's buffer, as SB3 samples it."""
+        model = self.model
+        if hasattr(model, "rollout_buffer"):
+            return next(model.rollout_buffer.get(self.size))
+        return model.replay_buffer.sample(self.size, env=model.get_vec_normalize_env())
+
+    @property
+    def observations(self) -> Any:
+        return self.data.observations
+
+    @property
+    def features(self) -> torch.Tensor:
+        """The last hidden layer of the Q-network or the actor, on `observations`."""
+        return self._forward[0]
+
+    @property
+    def outputs(self) -> torch.Tensor:
+        """Its Q-values, logits or mean actions."""
+        return self._forward[1]
+
+    @cached_property
+    def _forward(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.actor.features_and_outputs(self.observations)
+
+
+class AuxiliaryLossCallback(BaseCallback):
+    """Adds the gradient of `loss` to each step of the Q-network or the actor, if the two agree.
+
+    :param loss: takes an `AuxiliaryBatch` and gives a scalar. If it is a module, its own
+        parameters are trained too, at every step, by Adam at the model's learning rate.
+    :param gate: "unweighted", "weighted" or "always". See `CosineGate`, also for `threshold`
+        and `smoothing`. The cosine of one RL step is mostly noise, so here it is averaged.
+    :param weight: multiplies the loss.
+    :param window: timesteps for each point of the curves.
+    :param name: the prefix of the tags.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[[AuxiliaryBatch], torch.Tensor],
+        *,
+        gate: GateMode = "unweighted",
+        weight: float = 1.0,
+        threshold: float = 0.0,
+        smoothing: float = 0.99,
+        window: int = 1_000,
+        name: str = "auxiliary",
+    ) -> None:
+        super().__init__()
+        if not callable(loss):
+            raise TypeError(f"`loss` must be callable, but is a {type(loss).__name__}.")
+        if not 0 < weight < math.inf:
+            raise ValueError(f"`weight` must be above 0, but is {weight!r}.")
+        check_name(name)
+        self._gate = CosineGate([], gate, threshold=threshold, smoothing=smoothing)
+        self._loss, self._weight, self._name = loss, weight, name
+        self._window = whole_number("window", window, 1)
+        self._own_optimizer: torch.optim.Optimizer | None = None
+        self._hook: Any = None
+        self._steps: list[tuple[float | None, bool, float]] = []
+        self._rows: list[tuple[float, ...]] = []
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """A row per window: `timestep`, and the means `cosine`, `open_share` and `loss`."""
+        return {name: np.array([row[i] for row in self._rows]) for i, name in enumerate(_COLUMNS)}
+
+    def _on_training_start(self) -> None:
+        model: Any = self.model
+        if self.parent is not None:
+            raise ValueError("Pass AuxiliaryLossCallback to `learn` itself, not to a callback.")
+        if hasattr(model, "cg_max_steps"):
+            raise ValueError("TRPO's policy takes no gradient steps to add a loss to. Use PPO.")
+        self._actor = actor_of(model)
+        if hasattr(self._loss, "start"):
+            self._loss.start(self._actor)
+        self._gate.max_norm = getattr(model, "max_grad_norm", math.inf)
+        self._start_time, self._written = model.start_time, model.num_timesteps
+        self._attach()
+        if isinstance(self._loss, nn.Module) and self._own_optimizer is None:
+            of_model = set(model.policy.parameters())
+            own = [p for p in self._loss.to(model.device).parameters() if p not in of_model]
+            self._own_optimizer = torch.optim.Adam(own, fused=True) if own else None
+
+    def _on_step(self) -> bool:
+        # One step late, when the updates of the window's last timestep are done.
+        done = self.num_timesteps - self.model.n_envs
+        if done // self._window > self._written // self._window:
+            self._write(done)
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if self._actor.optimizer is not self._optimizer:
+            self._attach()
+
+    def _on_training_end(self) -> None:
+        self._hook.remove()
+        self._write(self.model.num_timesteps)
+
+    def _attach(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._optimizer = self._actor.optimizer
+        self._gate.shared = [p for group in self._optimizer.param_groups for p in group["params"]]
+        if signals := getattr(self.model, "update_signals", None):
+            self._hook = signals.register_gradient_hook(self._add_gradient)
+        else:
+            self._hook = StepHooks(self._optimizer, before=self._add_gradient)
+
+    def _add_gradient(self) -> None:
+        if self.model.start_time != self._start_time:
+            return  # An exception ended our `learn`, and this is a later one.
+        loss = self._loss(AuxiliaryBatch(self.model, self._actor))
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise ValueError(
+                "The auxiliary loss must be one number in a tensor with gradients, but is "
+                f"{str(loss)[:200]}. Compute it from `batch.features` or `batch.outputs`."
+            )
+        self._gate.add(loss if self._weight == 1 else loss * self._weight)
+        self._steps.append((self._gate.cosine, self._gate.factor > 0, loss.item()))
+        if own := self._own_optimizer:
+            own.param_groups[0]["lr"] = self._optimizer.param_groups[0]["lr"]
+            own.step()
+            own.zero_grad()
+
+    def _write(self, timestep: int) -> None:
+        self._written = timestep
+        if not self._steps:
+            return
+        cosines, opened, losses = zip(*self._steps, strict=True)
+        known = [cosine for cosine in cosines if cosine is not None]
+        row = (
+            timestep,
+            fmean(known) if known else math.nan,
+            fmean(opened),
+            sum(losses) / len(losses),
+        )
+        self._rows.append(row)
+        self._steps.clear()
+        _, writer = capture.log_destination(self.model)
+        if writer is not None:
+            for column, value in zip(_COLUMNS[1:], row[1:], strict=True):
+                if not math.isnan(value):
+                    writer.add_scalar(f"{self._name}/{column}", value, timestep)
+            writer.flush()

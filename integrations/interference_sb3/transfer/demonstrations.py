@@ -1,0 +1,149 @@
+"""Demonstrations from Minari or from arrays, checked against a model's spaces."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from interference_monitor import Transitions, as_observations, map_observations, whole_number
+from interference_monitor.transfer import count_rows, take_rows
+from interference_sb3 import conventions
+
+CHUNK_ROWS = 1_024
+
+
+def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
+    """Observations, as they were given or mapped from disk, and actions."""
+    if isinstance(source, Transitions):
+        source = source.observations, source.actions
+    if isinstance(source, tuple | list) and len(source) == 2:
+        observations, actions = source
+        observations = as_observations("observations", observations)
+        actions = as_observations("actions", actions)
+    elif _is_dataset(source):
+        observations, actions = _read_dataset(source, policy)
+    else:
+        raise TypeError(
+            "`demonstrations` must be a Minari dataset, its id, or a pair of observations and "
+            f"actions, but is a {type(source).__name__}."
+        )
+    _check("`demonstrations`", observations, policy)
+    actions = conventions.fit("`demonstrations`", "actions", actions, policy.action_space)
+    if count_rows(observations) != len(actions):
+        raise ValueError(
+            f"`demonstrations` has {count_rows(observations):,} observations and {len(actions):,} "
+            "actions. Pair each action with the observation before it, and drop an episode's last."
+        )
+    _check_finite("`demonstrations`", "actions", actions, 0)
+    return observations, actions
+
+
+def load_observations(source: Any, policy: Any) -> Any:
+    if _is_dataset(source):
+        return _check("`unlabelled`", _read_dataset(source, None)[0], policy)
+    return _check("`unlabelled`", as_observations("unlabelled", source), policy)
+
+
+def chunks(observations: Any) -> Iterator[Any]:
+    for start in range(0, count_rows(observations), CHUNK_ROWS):
+        yield take_rows(observations, slice(start, start + CHUNK_ROWS))
+
+
+def random_observations(env: Any, count: int, seed: int = 0) -> Any:
+    """What a random policy sees in `count` steps, for `pretrain(..., unlabelled=...)`.
+
+    :param env: an id, an environment or an SB3 vector environment, wrapped as for training.
+    """
+    count = whole_number("count", count, 1)
+    envs = as_vector_env(env)
+    normaliser = unwrap_vec_normalize(envs)
+    if normaliser is not None:
+        raise ValueError("Give the environment without VecNormalize; `pretrain` normalises.")
+    envs.seed(seed)
+    envs.action_space.seed(seed)
+
+    def steps() -> Iterator[Any]:
+        yield envs.reset()
+        for _ in range((count - 1) // envs.num_envs):
+            yield envs.step(np.array([envs.action_space.sample() for _ in range(envs.num_envs)]))[0]
+
+    return take_rows(_spooled(steps()), slice(count))
+
+
+def as_vector_env(env: Any) -> VecEnv:
+    if isinstance(env, str):
+        return make_vec_env(lambda: gymnasium.make(env))
+    if isinstance(env, gymnasium.Env):
+        return make_vec_env(lambda: env)
+    if not isinstance(env, VecEnv):
+        raise TypeError(f"Expected an environment or its id, but got a {type(env).__name__}.")
+    return env
+
+
+def import_minari() -> Any:
+    try:
+        import minari  # noqa: PLC0415
+    except ImportError as error:
+        raise ImportError("Datasets need Minari. Install the `demonstrations` extra.") from error
+    return minari
+
+
+def _is_dataset(source: Any) -> bool:
+    return isinstance(source, str) or hasattr(source, "iterate_episodes")
+
+
+def _read_dataset(source: Any, policy: Any) -> tuple[Any, Any]:
+    dataset = import_minari().load_dataset(source) if isinstance(source, str) else source
+    if not dataset.total_steps:
+        raise ValueError(f"The dataset {dataset.id} has no steps.")
+    theirs, ours = dataset.action_space, policy and policy.action_space
+    if isinstance(ours, gymnasium.spaces.Discrete) and theirs != ours:
+        raise ValueError(f"The dataset's actions are {theirs}, but the model's are {ours}.")
+    actions = []
+
+    def episodes() -> Iterator[Any]:
+        for episode in dataset.iterate_episodes():
+            actions.append(episode.actions)
+            yield take_rows(as_observations("observations", episode.observations), slice(-1))
+
+    return _spooled(episodes()), np.concatenate(actions)
+
+
+def _spooled(parts: Iterable[Any]) -> Any:
+    """The parts joined in a temporary file, which is mapped: images need not fit in memory."""
+    files: dict[str | None, tuple[Any, np.ndarray]] = {}
+    for part in parts:
+        arrays: Mapping[Any, np.ndarray] = part if isinstance(part, dict) else {None: part}
+        for key, array in arrays.items():
+            if key not in files:
+                files[key] = tempfile.TemporaryFile(), array[:0].copy()  # noqa: SIM115
+            file, like = files[key]
+            file.write(array.astype(like.dtype, copy=False).tobytes())
+    joined = {}
+    for key, (file, like) in files.items():
+        with file:
+            file.flush()
+            joined[key] = np.memmap(file, like.dtype, "c").reshape(-1, *like.shape[1:])
+    return joined.get(None, joined)
+
+
+def _check(what: str, observations: Any, policy: Any) -> Any:
+    if not count_rows(observations):
+        raise ValueError(f"{what} has no rows.")
+    for index, chunk in enumerate(chunks(observations)):
+        rows = conventions.fit(what, "observations", chunk, policy.observation_space)
+        map_observations(
+            lambda part, first=index * CHUNK_ROWS: _check_finite(what, "observations", part, first),  # type: ignore[misc]
+            rows,
+        )
+    return observations
+
+
+def _check_finite(what: str, name: str, values: np.ndarray, first_row: int) -> None:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        row = first_row + np.argwhere(~np.isfinite(values))[0][0]
+        raise ValueError(f"{what}: row {row} of its {name} is not finite.")

@@ -1,0 +1,84 @@
+"""Ready-made losses for `AuxiliaryLossCallback`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.utils import obs_as_tensor
+
+from interference_monitor import map_observations
+from interference_monitor.transfer import take_rows
+from interference_sb3.transfer.actors import ModelOrPath, PolicyActor, QActor, actor_of
+from interference_sb3.transfer.auxiliary import AuxiliaryBatch
+from interference_sb3.transfer.demonstrations import load_demonstrations
+
+Q_TEMPERATURE = 0.01
+
+
+class DistillationLoss:
+    """Act as `teacher`, a model or its file, on the student's own observations.
+
+    For discrete actions this is the KL divergence between their softmaxes, and else the
+    imitation loss on the teacher's greedy actions.
+
+    :param temperature: divides the teacher's scores. By default 1, or 0.01 for Q-values, whose
+        differences are small.
+    """
+
+    def __init__(self, teacher: ModelOrPath, temperature: float | None = None) -> None:
+        self._teacher = actor_of(teacher, acting=True)
+        self._teacher.check_normaliser()
+        if temperature is None:
+            temperature = Q_TEMPERATURE if isinstance(self._teacher, QActor) else 1.0
+        if not temperature > 0:
+            raise ValueError(f"`temperature` must be above 0, but is {temperature!r}.")
+        self._temperature = temperature
+        # The teacher stays as it is now, even if it goes on learning or is the student itself.
+        self._teacher = self._teacher.frozen_copy()
+
+    def start(self, student: PolicyActor) -> None:
+        student.check_normaliser()
+        for name in ("observation_space", "action_space"):
+            ours, theirs = (getattr(actor.policy, name) for actor in (student, self._teacher))
+            if (ours != theirs) if name == "action_space" else _shapes(ours) != _shapes(theirs):
+                raise ValueError(f"The teacher's {name} is {theirs}, but the student's is {ours}.")
+        self._teacher.policy.to(student.device)
+        self._teacher.device = student.device
+
+    def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
+        student, teacher, inputs = batch.actor, self._teacher, batch.observations
+        if student.normaliser or teacher.normaliser:
+            rows = map_observations(lambda part: part.numpy(force=True), inputs)
+            rows = student.normaliser.unnormalize_obs(rows) if student.normaliser else rows
+            rows = teacher.normaliser.normalize_obs(rows) if teacher.normaliser else rows
+            inputs = obs_as_tensor(rows, teacher.device)
+        with torch.no_grad():
+            scores = teacher.outputs(inputs)
+        advice = (
+            scores / self._temperature if student.is_discrete else teacher.greedy_actions(scores)
+        )
+        return student.distillation_loss(student.outputs(batch.observations), advice)
+
+
+class ImitationLoss:
+    """Predict the demonstrated actions. `demonstrations` is as for `pretrain`."""
+
+    def __init__(self, demonstrations: Any, seed: int = 0) -> None:
+        self._source = demonstrations
+        self._generator = np.random.default_rng(seed)
+
+    def start(self, student: PolicyActor) -> None:
+        student.check_normaliser()
+        self._source = load_demonstrations(self._source, student.policy)
+
+    def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
+        actor, (observations, actions) = batch.actor, self._source
+        rows = self._generator.integers(len(actions), size=batch.size)
+        outputs = actor.outputs(actor.inputs(take_rows(observations, rows)))
+        return actor.imitation_loss(outputs, actor.labels(actions[rows]))
+
+
+def _shapes(space: Any) -> Any:
+    if hasattr(space, "items"):
+        return {key: _shapes(part) for key, part in space.items()}
+    return space.shape, getattr(space, "n", None)

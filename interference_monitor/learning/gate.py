@@ -1,0 +1,108 @@
+"""Du et al., "Adapting Auxiliary Losses Using Gradient Similarity" (2018)."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, TypeAlias, get_args
+
+import torch
+
+GateMode: TypeAlias = Literal["unweighted", "weighted", "always"]
+
+
+class CosineGate:
+    """Lets an auxiliary gradient reach shared parameters only while it agrees with the main one.
+
+    >>> theta = torch.tensor(4.0, requires_grad=True)
+    >>> gate = CosineGate([theta])
+    >>> gate.backward((theta - 10) ** 2, theta**2)
+    >>> theta.grad, gate.cosine, gate.factor
+    (tensor(-12.), -1.0, 0.0)
+
+    :param shared: the parameters to protect. Any other, such as those of an auxiliary head,
+        always gets its gradient.
+    :param mode: "unweighted" adds all of the gradient, "weighted" the cosine times it, and
+        "always" adds it whatever the cosine.
+    :param threshold: the gate is open from this cosine up.
+    :param smoothing: judge by a moving average of the cosine that keeps this much of its past.
+    :param max_norm: clip the auxiliary gradient on the shared parameters to this.
+    """
+
+    def __init__(
+        self,
+        shared: Iterable[torch.Tensor],
+        mode: GateMode = "unweighted",
+        *,
+        threshold: float = 0.0,
+        smoothing: float = 0.0,
+        max_norm: float = math.inf,
+    ) -> None:
+        if mode not in get_args(GateMode):
+            raise ValueError(f"The gate must be one of {get_args(GateMode)}, but is {mode!r}.")
+        if not -1 <= threshold <= 1:
+            raise ValueError(f"`threshold` is a cosine, from -1 to 1, but is {threshold!r}.")
+        if not 0 <= smoothing < 1:
+            raise ValueError(f"`smoothing` must be from 0 to below 1, but is {smoothing!r}.")
+        self.shared = list(dict.fromkeys(shared))
+        self.mode, self.threshold, self.smoothing = mode, threshold, smoothing
+        self.max_norm = max_norm
+        self.cosine: float | None = None
+        """Of the latest step. None if a gradient was zero or not finite."""
+        self.factor = 0.0
+        """By how much the gate multiplied the latest auxiliary gradient."""
+        self._sum = self._count = 0.0
+
+    def backward(self, main_loss: torch.Tensor, auxiliary_loss: torch.Tensor) -> None:
+        """In place of `(main_loss + auxiliary_loss).backward()`."""
+        main_loss.backward(retain_graph=True)
+        self.add(auxiliary_loss)
+
+    def add(self, auxiliary_loss: torch.Tensor) -> None:
+        """Add to the main loss's gradients, which must be in place already.
+
+        The cosine spans the parameters that both losses reach. A shared one without a main
+        gradient sits this step out, and gets nothing.
+        """
+        gradients = [parameter.grad for parameter in self.shared]
+        main, auxiliary = [], []
+        for parameter in self.shared:
+            parameter.grad = None
+        try:
+            auxiliary_loss.backward()
+        finally:
+            for parameter, gradient in zip(self.shared, gradients, strict=True):
+                if gradient is not None and (extra := parameter.grad) is not None:
+                    main.append(gradient)
+                    auxiliary.append(extra)
+                parameter.grad = gradient
+        self.cosine, self.factor = None, 0.0
+        if main:
+            self.cosine, norm = _cosine_and_norm(main, auxiliary)
+            self.factor = self._factor(self.cosine)
+            if self.factor:
+                clipped = self.max_norm / norm if norm > self.max_norm else 1.0
+                torch._foreach_add_(main, auxiliary, alpha=self.factor * clipped)
+
+    def _factor(self, cosine: float | None) -> float:
+        if self.mode == "always":
+            return 1.0
+        if cosine is None:
+            return 0.0
+        self._sum = self.smoothing * self._sum + cosine
+        self._count = self.smoothing * self._count + 1
+        average = self._sum / self._count
+        if average < self.threshold:
+            return 0.0
+        return max(average, 0.0) if self.mode == "weighted" else 1.0
+
+
+def _cosine_and_norm(
+    main: list[torch.Tensor], auxiliary: list[torch.Tensor]
+) -> tuple[float | None, float]:
+    """The norm is the auxiliary gradient's."""
+    dense = [part.to_dense() if part.is_sparse else part for part in (*main, *auxiliary)]
+    joined = torch._C._nn.flatten_dense_tensors(dense)
+    first, second = (joined.float() if joined.itemsize < 4 else joined).chunk(2)
+    product, squared = first.dot(second).item(), second.dot(second).item()
+    lengths = math.sqrt(first.dot(first).item() * squared)
+    cosine = max(-1.0, min(product / lengths, 1.0)) if 0 < lengths < math.inf else None
+    return cosine, math.sqrt(squared)

@@ -1,0 +1,195 @@
+"""A TOML file of settings and seeds, as a checked list of runs. See docs/studies.md."""
+
+import itertools
+import json
+import math
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from interference_monitor.settings import whole_number
+from interference_monitor.studies.arguments import checked_arguments, refuse_unknown
+
+MAX_BYTES = 1_000_000
+MAX_RUNS = 20_000
+_DEFAULT_SEEDS = 3
+_KEYS = ("title", "trial", "seeds", "settings", "grid", "cases")
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str
+    values: dict[str, Any]
+    """By dotted name, such as `policy_kwargs.net_arch`."""
+    seeds: list[int]
+
+    @property
+    def identity(self) -> str:
+        return identity(self.values)
+
+
+@dataclass(frozen=True)
+class Spec:
+    title: str
+    trial: str
+    """`module:function`, called with `seed`, `folder` and a setting's values."""
+    settings: list[Setting]
+
+
+@dataclass(frozen=True)
+class _Case:
+    """Fixed values, crossed with a grid."""
+
+    label: str | None
+    own: dict[str, Any]
+    grid: dict[str, list[Any]]
+    seeds: list[int]
+
+    @property
+    def runs(self) -> int:
+        return math.prod(map(len, self.grid.values())) * len(self.seeds)
+
+
+def read_spec(path: Path, default_trial: str) -> Spec:
+    """Raises a `ValueError` that names the cause for anything that could not run."""
+    try:
+        return _interpret(_parse(path), path.stem, default_trial)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def identity(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, sort_keys=True)
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """
+    >>> nested({"a.b": 1, "a.c": 2, "d": 3})
+    {'a': {'b': 1, 'c': 2}, 'd': 3}
+    """
+    tables: dict[str, Any] = {}
+    for name, value in values.items():
+        *path, last = name.split(".")
+        table = tables
+        for part in path:
+            table = table.setdefault(part, {})
+        if not isinstance(table, dict) or last in table:
+            raise ValueError(f"`{name}` is given both as a table and as a value.")
+        table[last] = value
+    return tables
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in table.items():
+        is_table = isinstance(value, dict)
+        values |= _dotted(value, f"{prefix}{name}.") if is_table else {prefix + name: value}
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"A spec may have at most {MAX_BYTES:,} bytes.")
+    try:
+        return tomli.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("This is not UTF-8 text. Save it as UTF-8.") from None
+    except tomli.TOMLDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()
+        raise ValueError(
+            f"Line {error.lineno} is not TOML ({error.msg}): {line[:200]!r}. Write `key = value`, "
+            'with text in straight "quotes", `true` in lower case and numbers as 0.5 or 10_000.'
+        ) from None
+
+
+def _interpret(document: dict[str, Any], stem: str, default_trial: str) -> Spec:
+    fixed, grid = (_table(document, name) for name in ("settings", "grid"))
+    # A line typed below a table's header belongs to that table.
+    stray = [table.pop("seeds") for table in (document, fixed, grid) if "seeds" in table]
+    if len(stray) > 1:
+        raise ValueError("`seeds` is given twice.")
+    try:
+        refuse_unknown(document, _KEYS)
+    except ValueError as error:
+        raise ValueError(f"{error} Settings go under [settings] or [grid].") from None
+    tables = document.get("cases") or [{}]
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise ValueError("Start each case with [[cases]], in double brackets.")
+    cases = [_case(table, grid, stray[0] if stray else _DEFAULT_SEEDS) for table in tables]
+    if (runs := sum(case.runs for case in cases)) > MAX_RUNS:
+        raise ValueError(f"This makes {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    if both := sorted(fixed.keys() & grid.keys()):
+        raise ValueError(f"`{both[0]}` stands under both [settings] and [grid].")
+    trial = str(document.get("trial", default_trial))
+    settings = list(_settings(cases, fixed, _checker(trial)))
+    for key in ("identity", "label"):
+        repeated, count = Counter(getattr(s, key) for s in settings).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"The setting {repeated} comes {count} times.")
+    return Spec(str(document.get("title", stem)), trial, settings)
+
+
+def _table(document: dict[str, Any], name: str) -> dict[str, Any]:
+    table = document.pop(name, {})
+    if not isinstance(table, dict):
+        raise ValueError(f"`{name}` must be a table, which starts with [{name}].")
+    return _dotted(table)
+
+
+def _case(table: dict[str, Any], grid: dict[str, Any], seeds: Any) -> _Case:
+    grid = grid | _table(table, "grid")
+    label, seeds = table.pop("label", None), table.pop("seeds", seeds)
+    own = _dotted(table)
+    for name, values in grid.items():
+        if name in own:
+            raise ValueError(f"`{name}` stands both in a case and in a grid.")
+        if values == []:
+            raise ValueError(f"`{name}` has no value to try.")
+    lists = {name: v if isinstance(v, list) else [v] for name, v in grid.items()}
+    return _Case(None if label is None else str(label), own, lists, _seeds(seeds))
+
+
+def _seeds(given: Any) -> list[int]:
+    if not isinstance(given, list):
+        return list(range(whole_number("seeds", given, 1, MAX_RUNS, also="a list or ")))
+    seeds = [whole_number("seeds", seed, 0, 2**31 - 1) for seed in given]
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"`seeds` must list different seeds, but is {given}.")
+    return seeds
+
+
+def _checker(trial: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    try:
+        function = pkgutil.resolve_name(trial)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f'`trial` must be "module:function", but {trial!r}: {error}') from None
+    return getattr(
+        function, "check", lambda v: checked_arguments([function], v, reserved=("seed", "folder"))
+    )
+
+
+def _settings(
+    cases: list[_Case], fixed: dict[str, Any], check: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Iterator[Setting]:
+    for case in cases:
+        for point in itertools.product(*case.grid.values()):
+            varied = dict(zip(case.grid, point, strict=True))
+            values = _dotted(fixed | case.own | varied)
+            if "seed" in values:
+                raise ValueError("Give seeds as `seeds = 3` or `seeds = [0, 1, 2]`, at the top.")
+            values = _dotted(check(nested(values)))
+            try:
+                values = json.loads(json.dumps(values))
+            except TypeError as error:
+                raise ValueError(f"Settings are numbers, text, lists and tables: {error}") from None
+            named = _dotted(({} if case.label else case.own) | varied)
+            parts = [f"{name.rpartition('.')[2]}={values.get(name)}" for name in named]
+            label = ", ".join(filter(None, [case.label, *parts])) or "all runs"
+            yield Setting(label, values, case.seeds)

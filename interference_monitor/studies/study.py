@@ -1,0 +1,77 @@
+"""`interference-monitor study`: what is missing is run, and then all is reported."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from interference_monitor.studies.folder import StudyFolder, open_folder
+from interference_monitor.studies.report import write_page, write_table
+from interference_monitor.studies.spec import Setting, Spec
+from interference_monitor.studies.workers import run_all
+
+
+@dataclass(frozen=True)
+class Outcome:
+    page: Path
+    counts: Counter[str]
+    """The runs of each status."""
+
+    def __str__(self) -> str:
+        counts = (
+            f"{self.counts[status]} {status}" for status in ("finished", "diverged", "failed")
+        )
+        return f"{', '.join(counts)}. Wrote {self.page}"
+
+
+def run_study(
+    spec: Spec,
+    out: Path,
+    *,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    retry_failed: bool = False,
+) -> Outcome:
+    """Run on `workers` local processes, by default one a core, or on a Dask `scheduler`."""
+    with open_folder(out, spec) as folder:
+        runs = _seed_by_seed(spec)
+        results = [folder.result(*run) for run in runs]
+        missing = [
+            run
+            for run, result in zip(runs, results, strict=True)
+            if result is None or (retry_failed and result.status == "failed")
+        ]
+        try:
+            if missing:
+                _run(spec, folder, missing, len(runs), scheduler, workers)
+        finally:  # An interrupted study has a table too.
+            write_table(spec, folder)
+        statuses = (result.status for run in runs if (result := folder.result(*run)))
+        return Outcome(write_page(spec, folder), Counter(statuses))
+
+
+def _seed_by_seed(spec: Spec) -> list[tuple[Setting, int]]:
+    """In this order, a study that is stopped early has treated all settings alike."""
+    runs = [(setting, seed) for setting in spec.settings for seed in setting.seeds]
+    return sorted(runs, key=lambda run: run[0].seeds.index(run[1]))
+
+
+def _run(
+    spec: Spec,
+    folder: StudyFolder,
+    missing: list[tuple[Setting, int]],
+    total: int,
+    scheduler: str | None,
+    workers: int | None,
+) -> None:
+    # Runs differ in length, so the estimate of the time left uses the mean of all so far.
+    bar = tqdm(desc=spec.title, total=total, initial=total - len(missing), unit="run", smoothing=0)
+    with bar, closing(run_all(spec.trial, missing, scheduler, workers)) as ended:
+        for setting, seed, result, files in ended:
+            folder.store(setting, seed, result, files)
+            if result.status != "finished":
+                cause = f": {result.error.strip().splitlines()[-1]}" if result.error else ""
+                bar.write(f"{setting.label}, seed {seed} {result.status}{cause}")
+            bar.update()

@@ -1,0 +1,28 @@
+"""Layer copying, pre-training and Grad-CAM, on plain torch modules."""
+
+from interference_monitor.transfer.actor import Actor, distillation_loss, evaluating
+from interference_monitor.transfer.copying import Copied, Route, copy_along, copy_layers
+from interference_monitor.transfer.grad_cam import Form, grad_cam
+from interference_monitor.transfer.layers import Layer, layers_of
+from interference_monitor.transfer.overlays import overlay, sheet
+from interference_monitor.transfer.pretraining import Pretrained, count_rows, pretrain, take_rows
+
+__all__ = [
+    "Actor",
+    "Copied",
+    "Form",
+    "Layer",
+    "Pretrained",
+    "Route",
+    "copy_along",
+    "copy_layers",
+    "count_rows",
+    "distillation_loss",
+    "evaluating",
+    "grad_cam",
+    "layers_of",
+    "overlay",
+    "pretrain",
+    "sheet",
+    "take_rows",
+]

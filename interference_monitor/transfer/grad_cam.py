@@ -1,0 +1,91 @@
+"""Where in an image the last convolution finds evidence for an action."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal, TypeAlias, get_args
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from interference_monitor.transfer.actor import Actor, evaluating
+
+Form: TypeAlias = Literal["standard", "positive_weights"]
+
+_NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d)
+
+
+def grad_cam(
+    network: nn.Module | Actor,
+    inputs: Any,
+    *,
+    action: Any = None,
+    form: Form = "standard",
+    layer: nn.Module | None = None,
+    size: tuple[int, ...] | None = None,
+    normalise: bool = True,
+) -> torch.Tensor:
+    """A heat map for each row of `inputs`. The network and its gradients stay as they are.
+
+    With feature maps A and weights α, the mean gradient of the action's score over each map,
+    "standard" is ReLU(Σ αA) (Selvaraju et al., 2017) and "positive_weights" is Σ ReLU(α)A
+    (de la Cruz, Du and Taylor, 2018).
+
+    :param action: one for all rows, or one for each. By default the greedy one.
+    :param layer: whose output is A. By default, and for a container, the last convolution after
+        its activation.
+    :param size: the height and width to stretch to, by default those of `inputs`.
+    :param normalise: scale each map so that its largest value is 1.
+    """
+    if form not in get_args(Form):
+        raise ValueError(f"`form` must be one of {get_args(Form)}, but is {form!r}.")
+    actor = network if isinstance(network, Actor) else Actor(network)
+    with torch.enable_grad(), evaluating(actor.network):
+        scores, maps = _tapped(lambda: actor.outputs(inputs), layer or actor.network)
+        chosen = scores.argmax(dim=1) if action is None else _checked(action, scores)
+        (gradients,) = torch.autograd.grad(scores.gather(1, chosen[:, None]).sum(), maps)
+    weights = gradients.mean(dim=(2, 3), keepdim=True)
+    heat = ((weights if form == "standard" else weights.relu()) * maps.detach()).sum(1, True).relu()
+    heat = functional.interpolate(heat, size or inputs.shape[-2:], mode="bilinear")[:, 0]
+    if normalise:
+        peaks = heat.amax(dim=(1, 2), keepdim=True)
+        heat = heat / torch.where(peaks > 0, peaks, 1)
+    return heat
+
+
+def _tapped(
+    forward: Callable[[], torch.Tensor], layer: nn.Module
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result of `forward`, and the feature maps as a leaf of its graph."""
+    leaves = [module for module in layer.modules() if next(module.children(), None) is None]
+    maps = passed_on = None
+
+    def tap(module: nn.Module, args: Any, output: Any) -> Any:
+        nonlocal maps, passed_on
+        is_activation = type(module).__module__ == nn.ReLU.__module__
+        follows = bool(args) and args[0] is passed_on and (is_activation or type(module) in _NORMS)
+        if isinstance(output, torch.Tensor) and output.ndim == 4:  # noqa: SIM102
+            if module is layer or isinstance(module, nn.Conv2d) or follows:
+                maps = output.detach().requires_grad_()
+                passed_on = output = maps.clone()  # The next layer may work in place.
+        return output
+
+    with ExitStack() as hooks:
+        for module in leaves:
+            hooks.enter_context(module.register_forward_hook(tap))
+        scores = forward()
+    if maps is None:
+        raise ValueError(
+            f"Grad-CAM needs the feature maps of a convolution, and {type(layer).__name__} gives "
+            'none. Use a network such as "CnnPolicy".'
+        )
+    return scores, maps
+
+
+def _checked(action: Any, scores: torch.Tensor) -> torch.Tensor:
+    rows, count = scores.shape
+    chosen = torch.as_tensor(action, device=scores.device).reshape(-1)
+    is_valid = ((chosen >= 0) & (chosen < count) & (chosen % 1 == 0)).all()
+    if len(chosen) not in (1, rows) or not is_valid:
+        raise ValueError(f"`action` must be 1 or {rows} numbers from 0 to {count - 1}: {action!r}.")
+    return chosen.long().expand(rows)
