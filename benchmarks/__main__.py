@@ -1,6 +1,7 @@
 """python -m benchmarks [--parts cost precision] [--workloads default zoo] [--scale 0.2]"""
 
 import argparse
+from dataclasses import replace
 
 from benchmarks import (
     algorithms,
@@ -36,6 +37,9 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=["cost", "precision"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the runs' lengths")
+    parser.add_argument("--device", default="cpu", help="for the workloads")
     arguments = parser.parse_args()
+    for name, workload in WORKLOADS.items():
+        WORKLOADS[name] = replace(workload, device=arguments.device)
     for part in arguments.parts:
         PARTS[part](arguments.workloads, arguments.scale)

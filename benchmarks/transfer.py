@@ -79,10 +79,11 @@ def gating(_workloads: list[str], scale: float) -> None:
 
 def pretraining(_workloads: list[str], scale: float) -> None:
     columns = "Return before RL", f"Thousand steps to {TARGET}", "Runs that got there"
-    tables.header("Pre-training", "Algorithm", "Labelled steps", "Unlabelled", *columns)
-    cases = [("PPO", labels, 0) for labels in (0, 500, 2_000, 5_000)]
-    cases += [("PPO", labels, 20_000) for labels in (500, 2_000)]
-    cases += [(algorithm, labels, 0) for algorithm in ("A2C", "DQN") for labels in (0, 5_000)]
+    tables.header("Pre-training", "Algorithm", "Labelled steps", "Variant", *columns)
+    cases = [("PPO", labels, "") for labels in (0, 500, 2_000, 5_000)]
+    cases += [("PPO", labels, "semi-supervised") for labels in (500, 2_000)]
+    cases += [(algorithm, labels, "") for algorithm in ("A2C", "DQN") for labels in (0, 5_000)]
+    cases += [("DQN", 5_000, "q_scale=1")]
     for case, (before, steps, reached) in _over_seeds(_pretrain, cases, scale):
         reached = f"{sum(reached)} of {len(reached)}"
         tables.row(*case, f"{mean(before):.2f}", f"{mean(steps):.1f}", reached)
@@ -194,13 +195,15 @@ def _agent(algorithm: str, seed: int) -> Any:
 
 
 def _pretrain(
-    algorithm: str, labels: int, unlabelled: int, seed: int, scale: float
+    algorithm: str, labels: int, variant: str, seed: int, scale: float
 ) -> tuple[float, ...]:
     """A run that never gets to the target counts with its whole length."""
     model = _agent(algorithm, seed)
     if labels:
-        others = random_observations(Catch(), unlabelled, seed) if unlabelled else None
-        pretrain(model, demonstrate(labels, seed=50 + seed), unlabelled=others, progress=False)
+        options = {"q_scale": 1} if variant == "q_scale=1" else {}
+        if variant == "semi-supervised":
+            options["unlabelled"] = random_observations(Catch(), 20_000, seed)
+        pretrain(model, demonstrate(labels, seed=50 + seed), progress=False, **options)
     before, returns = _return(model, Catch), _curve(model, scale * 2 * LONG_STEPS, stops=True)
     return before, len(returns) * 1.024, _is_at_target(returns)
 

@@ -17,6 +17,7 @@ class Workload:
     """For timing. Precision runs are longer."""
     settings: dict[str, Any] = field(default_factory=dict)
     n_envs: int = 1
+    device: str = "cpu"
 
     def model(self, seed: int = 0, **overrides: Any) -> Any:
         if self.env.startswith("Pong"):
@@ -27,7 +28,9 @@ class Workload:
             policy, env = "CnnPolicy", VecFrameStack(make_atari_env(self.env, seed=seed), 4)
         else:
             policy, env = "MlpPolicy", make_vec_env(self.env, self.n_envs, seed=seed)
-        return self.algorithm(policy, env, seed=seed, device="cpu", **self.settings | overrides)
+        return self.algorithm(
+            policy, env, seed=seed, device=self.device, **self.settings | overrides
+        )
 
     def on(self, env: str) -> "Workload":
         return replace(self, env=env)

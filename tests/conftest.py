@@ -1,6 +1,27 @@
+import runpy
+import sys
+
+import pytest
 import torch
 from hypothesis import settings
+
+from runs import EXAMPLES
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    def run(name, steps):
+        monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps), "--logs", str(tmp_path)])
+        monkeypatch.syspath_prepend(EXAMPLES)
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _private_minari_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

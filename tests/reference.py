@@ -20,7 +20,7 @@ def assert_close(values, expected):
 
 def in_float64(module):
     """SB3's preprocessing casts to float32, so every layer casts its input back up."""
-    module = copy.deepcopy(module).double().eval()
+    module = copy.deepcopy(module).cpu().double().eval()
     for layer in module.modules():
         if list(layer.parameters(recurse=False)):
             layer.register_forward_pre_hook(lambda _, inputs: tuple(x.double() for x in inputs))

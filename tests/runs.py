@@ -1,6 +1,7 @@
 """Small real models, and ways to look at what they left behind."""
 
 import random
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -15,6 +16,7 @@ from torch import nn
 from environments import Logged
 from interference_monitor import Transitions
 
+EXAMPLES = Path(__file__).parent.parent / "examples"
 CRITICS = [SAC, TD3, DDPG, TQC, CrossQ]
 OFF_POLICY = [DQN, QRDQN, *CRITICS]
 ON_POLICY = [PPO, A2C, TRPO, MaskablePPO]
@@ -79,7 +81,9 @@ def random_transitions(env="CartPole-v1", count=200):
 def fingerprint(model):
     """Everything that a monitor must leave alone, as comparable bytes."""
     return {
-        **{name: value.numpy().tobytes() for name, value in model.policy.state_dict().items()},
+        **{
+            name: value.cpu().numpy().tobytes() for name, value in model.policy.state_dict().items()
+        },
         "modes": [module.training for module in model.policy.modules()],
         "torch": torch.get_rng_state().numpy().tobytes(),
         "numpy": (np.random.get_state()[1].tobytes(), np.random.get_state()[2]),
@@ -94,6 +98,15 @@ def events(folder):
 
 def curve(folder, tag):
     return {event.step: event.value for event in events(folder).Scalars(tag)}
+
+
+def weights(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def changed(before, module):
+    """The names of the tensors that differ from `before`."""
+    return [name for name, value in module.state_dict().items() if not before[name].equal(value)]
 
 
 def hook_count(optimizer):

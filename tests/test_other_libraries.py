@@ -1,27 +1,13 @@
 """The examples, RL Zoo, TorchRL, Tianshou and SBX, each the real library."""
 
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from interference_monitor import Batch, QLearner, read_record
-from runs import curve
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-@pytest.fixture
-def example(tmp_path, monkeypatch):
-    def run(name, steps):
-        monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps), "--logs", str(tmp_path)])
-        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
-
-    return run
+from runs import EXAMPLES, curve
 
 
 def python(folder, *arguments):

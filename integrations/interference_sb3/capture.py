@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import (
     VecCheckNan,
     VecFrameStack,
     VecMonitor,
+    VecNormalize,
     VecTransposeImage,
     VecVideoRecorder,
 )
@@ -80,6 +81,22 @@ def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
 
 def planned_timesteps(model: Any) -> float:
     return float(model._total_timesteps)
+
+
+def normalisation(fields: dict[str, Any]) -> tuple[VecNormalize | None, bool | None]:
+    """What normalises a model's observations, and whether nothing does. `fields` may be saved ones.
+
+    SB3 saves no `VecNormalize`. An on-policy model keeps a raw observation only behind one, but
+    an off-policy model always does, so there a file cannot tell.
+    """
+    if fields.get("env") is not None:
+        wrapper = fields["_vec_normalize_env"]
+        return (wrapper, False) if wrapper and wrapper.norm_obs else (None, True)
+    seen = fields.get("_last_obs")
+    parts: Any = seen.values() if isinstance(seen, dict) else [seen]
+    if fields.get("_last_original_obs") is None or all(part.dtype != np.float32 for part in parts):
+        return None, True
+    return None, None if "replay_buffer_class" in fields else False
 
 
 def has_raw_observations(model: Any) -> bool:

@@ -23,6 +23,7 @@ from interference_monitor.studies.spec import Setting, nested
 
 # Runs draw from their process's global generators, so two in one process would spoil each other.
 _ONE_RUN_A_PROCESS = threading.Lock()
+_KILLED = "Every worker that took this run died, as from a crash or a lack of memory."
 _QUIET_LOCAL_WORKERS = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.system-monitor.interval": "10s",
@@ -66,26 +67,38 @@ def run_all(
 ) -> Generator[tuple[Setting, int, Result, dict[str, bytes]], None, None]:
     """Yields runs as they end. Earlier ones start first."""
     with _client(scheduler, min(workers or CPU_COUNT, len(runs))) as client:
-        waiting = {
-            client.submit(run_trial, trial, setting.values, seed, pure=False, priority=-order): (
-                setting,
-                seed,
-            )
-            for order, (setting, seed) in enumerate(runs)
-        }
-        for future in as_completed(list(waiting)):  # type: ignore[no-untyped-call]
-            try:
-                result, files = future.result()
-            except KilledWorker:
-                error = "Every worker that took this run died, as from a crash or lack of memory."
-                result, files = Result("failed", error=error), {}
-            except Exception as error:  # No run's own fault, so no run is recorded as failed.
-                raise ConnectionError(
-                    f"The cluster could not run the study: {error!r}. Every worker needs the same "
-                    "packages as this machine. The same command resumes."
-                ) from error
-            yield *waiting.pop(future), result, files
-            future.release()
+        suspects = []
+        for run, outcome in _gather(client, trial, runs):
+            if outcome is None:
+                suspects.append(run)
+            else:
+                yield *run, *outcome
+        # Dask blames every run that was waiting on a worker when it died. Try each one alone.
+        for suspect in suspects:
+            for run, outcome in _gather(client, trial, [suspect]):
+                yield *run, *(outcome or (Result("failed", error=_KILLED), {}))
+
+
+def _gather(
+    client: Any, trial: str, runs: Sequence[tuple[Setting, int]]
+) -> Iterator[tuple[tuple[Setting, int], tuple[Result, dict[str, bytes]] | None]]:
+    """None stands for a run whose workers kept dying."""
+    waiting = {
+        client.submit(run_trial, trial, run[0].values, run[1], pure=False, priority=-order): run
+        for order, run in enumerate(runs)
+    }
+    for future in as_completed(list(waiting)):  # type: ignore[no-untyped-call]
+        try:
+            outcome = future.result()
+        except KilledWorker:
+            outcome = None
+        except Exception as error:  # No run's own fault, so no run is recorded as failed.
+            raise ConnectionError(
+                f"The cluster could not run the study: {error!r}. Every worker needs the same "
+                "packages as this machine. The same command resumes."
+            ) from error
+        yield waiting.pop(future), outcome
+        future.release()
 
 
 @contextmanager

@@ -64,7 +64,7 @@ def pretrain(
     learning_rate: float = 1e-3,
     weight_decay: float = 1e-4,
     balanced: bool = False,
-    reconstruction_weight: float = 1.0,
+    reconstruction_weight: float = 0.1,
     largest_output: float | None = None,
     progress: bool = True,
     seed: int = 0,

@@ -58,7 +58,7 @@ def compare_with_truth(
     algorithm: Literal["FQI", "API"],
     timesteps: int,
     env_kwargs: dict[str, Any] | None = None,
-) -> dict[str, float]:
+) -> dict[str, float | None]:
     """How well the measure, and gradient alignment, follow the truth on the same rows."""
     task = gymnasium.make(env, **env_kwargs or {})
     tables = _Tables(task.unwrapped)
@@ -86,12 +86,18 @@ def compare_with_truth(
         harm = measures.pointwise_interference(changes)
         return [measures.tail_mean(harm[iterations == k]) for k in np.unique(iterations)]
 
-    figures = {}
+    figures: dict[str, Any] = {}
     for name, changes in (
         ("td", monitor.history.updates["accuracy_change"]),
         ("alignment", monitor.history.windows["first_order_change"]),
     ):
-        figures[f"{name}/rank_correlation"] = spearmanr(changes, true).statistic
+        figures[f"{name}/rank_correlation"] = _correlation(changes, true)
         figures[f"{name}/same_sign"] = np.mean((changes > 0) == (true > 0))
-        figures[f"{name}/by_iteration"] = spearmanr(tails(changes), tails(true)).statistic
+        figures[f"{name}/by_iteration"] = _correlation(tails(changes), tails(true))
     return figures
+
+
+def _correlation(first: Any, second: Any) -> float | None:
+    """There is none where one side is constant, as when no iteration did any harm."""
+    is_constant = np.ptp(first) == 0 or np.ptp(second) == 0
+    return None if is_constant else float(spearmanr(first, second).statistic)

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from interference_monitor import Replica, map_observations, private_rngs
 from interference_monitor.transfer import Actor, distillation_loss
-from interference_sb3 import conventions
+from interference_sb3 import capture, conventions
 
 ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
 _WITH_TARGETS = ("q_net", "quantile_net", "actor", "critic")
@@ -29,12 +29,11 @@ class PolicyActor(Actor):
 
     output_kind: str
 
-    def __init__(self, policy: Any, normaliser: VecNormalize | None, was_normalised: bool) -> None:
+    def __init__(self, policy: Any, normaliser: VecNormalize | None, is_raw: bool | None) -> None:
         super().__init__(policy)
-        self.policy = policy
-        self.normaliser = normaliser if normaliser and normaliser.norm_obs else None
-        self.lost_normaliser = was_normalised and normaliser is None
-        """It was trained behind a `VecNormalize`, and has been loaded without it."""
+        self.policy, self.normaliser = policy, normaliser
+        self.is_raw = is_raw
+        """Whether the policy takes observations without normalisation. None if that is unknown."""
         self.is_discrete = isinstance(policy.action_space, spaces.Discrete)
 
     @property
@@ -71,7 +70,7 @@ class PolicyActor(Actor):
 
     def check_normaliser(self) -> None:
         """Refuse if observations cannot be brought to the scale that the policy knows."""
-        if self.lost_normaliser:
+        if self.is_raw is False and self.normaliser is None:
             raise ValueError(
                 "This model was trained behind a VecNormalize, which its file does not hold. "
                 "Load it with `env=VecNormalize.load(...)`."
@@ -225,12 +224,11 @@ def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
     """
     if isinstance(model, str | os.PathLike):
         policy, fields = _load_policy(model)
-        normaliser = None
     elif isinstance(model, BaseAlgorithm):
-        policy, fields, normaliser = model.policy, vars(model), model.get_vec_normalize_env()
+        policy, fields = model.policy, vars(model)
     else:
         raise TypeError(f"Expected an SB3 model or its file, but got a {type(model).__name__}.")
-    normalisation = normaliser, _was_normalised(fields)
+    normalisation = capture.normalisation(fields)
     if isinstance(policy, torch.nn.Module) and next(policy.parameters(), None) is not None:
         if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
             frozen = acting and getattr(model, "acts_with_frozen", False)
@@ -242,18 +240,6 @@ def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
     raise ValueError(
         f"{type(policy).__name__} is not supported. Use a PyTorch model without recurrence, such "
         "as DQN, A2C, PPO, SAC or TD3."
-    )
-
-
-def _was_normalised(fields: dict[str, Any]) -> bool:
-    """SB3 saves no word on `VecNormalize`, but it does save an observation in both forms."""
-    seen, raw = (fields.get(name) for name in ("_last_obs", "_last_original_obs"))
-    if seen is None or raw is None:
-        return False
-    pairs = [(seen[key], raw[key]) for key in seen] if isinstance(seen, dict) else [(seen, raw)]
-    is_off_policy = "replay_buffer_class" in fields  # which keeps both even with no wrapper
-    return not is_off_policy or any(
-        a.dtype.kind == "f" and not np.array_equal(a, b) for a, b in pairs
     )
 
 

@@ -107,7 +107,7 @@ class AuxiliaryLossCallback(BaseCallback):
         self._actor = actor_of(model)
         if hasattr(self._loss, "start"):
             self._loss.start(self._actor)
-        self._gate.max_norm = getattr(model, "max_grad_norm", math.inf)
+        self._gate.max_norm = getattr(model, "max_grad_norm", None) or math.inf
         self._start_time, self._written = model.start_time, model.num_timesteps
         self._attach()
         if isinstance(self._loss, nn.Module) and self._own_optimizer is None:

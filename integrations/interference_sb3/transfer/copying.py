@@ -88,7 +88,7 @@ def _differences(giver: PolicyActor, taker: PolicyActor, report: Copied) -> Iter
             f"they learned with {theirs.__name__}, and the target has {ours.__name__}. "
             "Set `activation_fn` in its `policy_kwargs`."
         )
-    if (giver.normaliser or giver.lost_normaliser) and not taker.normaliser:
+    if giver.is_raw is False and taker.is_raw:
         yield "they learned behind a VecNormalize. Give the target the same one."
-    if taker.normaliser and not (giver.normaliser or giver.lost_normaliser):
+    if giver.is_raw and taker.is_raw is False:
         yield "they learned on raw observations, and the target has a VecNormalize."

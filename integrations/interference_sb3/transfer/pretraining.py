@@ -18,7 +18,7 @@ def pretrain(
     demonstrations: Any,
     *,
     unlabelled: Any = None,
-    q_scale: float = 1.0,
+    q_scale: float = 0.2,
     **options: Any,
 ) -> transfer.Pretrained:
     """Teach `model` the demonstrated actions, ahead of `learn`.

@@ -1,0 +1,177 @@
+"""`copy_layers`, on plain modules and between real models."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from sb3_contrib import QRDQN, RecurrentPPO
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+
+from environments import Noise
+from interference_monitor import transfer
+from interference_sb3 import FQI, copy_layers
+from runs import NoisyExtractor, changed, fingerprint, small, weights
+
+pytestmark = pytest.mark.filterwarnings("error:The copied layers")
+RELU = {"activation_fn": nn.ReLU}
+
+
+def wider_actions():
+    env = Noise()
+    env.action_space = gymnasium.spaces.Discrete(5)
+    return env
+
+
+@pytest.mark.parametrize("count", range(4))
+def test_the_first_layers_reach_the_online_and_the_target_network(count):
+    source, target = small(seed=1), small(seed=2)
+    before = weights(target.q_net)
+    report = copy_layers(source, target, count)
+    expected = [f"q_net.{2 * n}.{part}" for n in range(count) for part in ("weight", "bias")]
+    assert changed(before, target.q_net) == changed(before, target.q_net_target) == expected
+    assert set(expected).isdisjoint(changed(weights(source.q_net), target.q_net))
+    assert (len(report.copied), len(report.skipped)) == (count, 3 - count)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, FQI, PPO, A2C, SAC, TD3])
+def test_a_whole_copy_from_a_checkpoint_is_the_same_policy(algorithm, tmp_path):
+    env = "CartPole-v1" if issubclass(algorithm, DQN | QRDQN) else "Pendulum-v1"
+    source, target = small(algorithm, env, seed=1).learn(40), small(algorithm, env, seed=2)
+    source.save(tmp_path / "source")
+    random_state = fingerprint(target)["torch"]
+    assert not copy_layers(tmp_path / "source.zip", target).skipped
+    assert all("target" in name for name in changed(weights(source.policy), target.policy))
+    assert fingerprint(target)["torch"] == random_state
+
+
+def test_from_dqn_into_both_branches_of_ppo_and_not_into_its_outputs():
+    source, target = small(seed=1), small(PPO, policy_kwargs=RELU)
+    report = copy_layers(source, target)
+    assert list(report.skipped) == ["action_net", "value_net"]
+    rows = torch.randn(5, 4)
+    for hidden in target.policy.mlp_extractor(rows):
+        assert hidden.equal(source.q_net.q_net[:-1](rows))
+    assert "value_net" in copy_layers(source, target, 3).skipped
+    assert target.policy.action_net.weight.equal(source.q_net.q_net[-1].weight)
+
+
+def test_convolutions_go_from_a2c_into_dqn():
+    source = small(A2C, Noise("image"), {"net_arch": []}, seed=1)
+    target = small(DQN, Noise("image"), {"net_arch": []}, buffer_size=50)
+    assert len(copy_layers(source, target).copied) == 4
+    given = weights(source.policy.features_extractor)
+    assert not changed(given, target.q_net_target.features_extractor)
+
+
+def test_other_actions_skip_the_head_unless_it_is_asked_for():
+    source, target = small(env=Noise(), seed=1), small(env=wider_actions())
+    before = weights(target.policy)
+    with pytest.raises(ValueError, match=r"q_net.4: it is Linear\(5×16, 5\), but .*\(3×16, 3\)"):
+        copy_layers(source, target, 3, freeze=True)
+    assert not changed(before, target.policy)
+    assert all(parameter.requires_grad for parameter in target.q_net.parameters())
+    assert list(copy_layers(source, target).skipped) == ["q_net.q_net.4"]
+
+
+def test_nothing_is_copied_behind_a_misfit():
+    source = small(policy_kwargs={"net_arch": [16, 8, 16, 16]})
+    report = copy_layers(source, small(policy_kwargs={"net_arch": [16, 16, 16, 16]}))
+    assert list(report.copied) == ["q_net.q_net.0"]
+    with pytest.raises(ValueError, match="Not even the first layer"):
+        copy_layers(source, small(env="Acrobot-v1"))
+
+
+def test_named_layers():
+    source, target = small(PPO, seed=1), small(PPO)
+    before = weights(target.policy)
+    assert len(copy_layers(source, target, ["policy_net", "action_net"]).copied) == 3
+    assert all("value" not in name for name in changed(before, target.policy))
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        (["q_net.9"], "no layer 'q_net.9'. It has q_net.q_net.0"),
+        (4, "from 0 to 3"),
+        (True, "whole"),
+    ],
+)
+def test_a_wrong_choice_is_explained(layers, message):
+    with pytest.raises(ValueError, match=message):
+        copy_layers(small(), small(), layers)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy"),
+    [(DQN, None), (PPO, None), (FQI, None), (FQI, "OMLPolicy"), (FQI, "OnlineAwarePolicy")],
+)
+def test_frozen_layers_and_their_statistics_stay(algorithm, policy):
+    options = {"features_extractor_class": NoisyExtractor}
+    source, target = (
+        small(algorithm, policy_kwargs=options, policy=policy, seed=n) for n in (1, 2)
+    )
+    copy_layers(source.learn(40), target.learn(40), 2, freeze=True)
+    before = weights(target.policy)
+    moved = changed(before, target.learn(60).policy)
+    assert moved
+    assert not [name for name in moved if "features_extractor" in name and "batches" not in name]
+    with pytest.raises(ValueError, match="nothing to train"):
+        copy_layers(source, target, freeze=True)
+
+
+def test_old_moments_of_copied_layers_are_dropped():
+    target = small().learn(40)
+    copy_layers(small(seed=1), target, 1)
+    has_state = [p in target.policy.optimizer.state for p in target.q_net.parameters()]
+    assert has_state == [False, False, True, True, True, True]
+
+
+def test_layers_count_in_the_order_of_use():
+    class Backwards(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 8)
+            self.second, self.first = nn.Linear(8, 8), nn.Linear(4, 8)
+
+        def forward(self, rows):
+            return self.second(self.first(rows))
+
+    source, target = (small(policy_kwargs={"features_extractor_class": Backwards}) for _ in "st")
+    assert list(copy_layers(source, target, 1).copied) == ["q_net.features_extractor.first"]
+
+
+def test_what_the_weights_cannot_carry_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="learned with ReLU, and the target has Tanh"):
+        copy_layers(small(), small(PPO), 2)
+    sources = [small(cls, VecNormalize(make_vec_env("CartPole-v1"))) for cls in (DQN, PPO)]
+    sources[1].learn(16).save(tmp_path / "ppo")
+    for source, algorithm in ((sources[0], DQN), (tmp_path / "ppo", PPO)):
+        with pytest.warns(UserWarning, match="behind a VecNormalize"):
+            copy_layers(source, small(algorithm))
+
+
+def test_unfit_sources_are_refused():
+    diverged = small()
+    diverged.q_net.q_net[2].weight.data[0, 0] = np.nan
+    with pytest.raises(ValueError, match=r"q_net\.2 holds NaN"):
+        copy_layers(diverged, small())
+    with pytest.raises(ValueError, match="without recurrence"):
+        copy_layers(RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), small())
+    with pytest.raises(FileNotFoundError):
+        copy_layers("absent.zip", small())
+
+
+def test_plain_modules_with_statistics_and_strides():
+    def network(stride):
+        norm = nn.BatchNorm2d(2, affine=False)
+        return nn.Sequential(nn.Conv2d(1, 2, 3, stride), norm, nn.Conv2d(2, 2, 1))
+
+    source, target = network(1), network(1)
+    source(torch.randn(4, 1, 5, 5))
+    transfer.copy_layers(source, target, 1)
+    assert changed(weights(source), target) == ["2.weight", "2.bias"]
+    with pytest.raises(ValueError, match=r"stride \(2, 2\)"):
+        transfer.copy_layers(source, network(2), 1)

@@ -1,0 +1,276 @@
+"""`interference-monitor study`, on real processes and a real Dask cluster."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+from scipy import stats
+
+from interference_monitor import measures, read_record
+from interference_monitor.cli import main
+from interference_monitor.studies import mean, rank_correlation, read_spec
+from interference_monitor.studies.folder import Result, open_folder
+from interference_monitor.studies.report import write_page
+from interference_monitor.studies.workers import run_trial
+from interference_sb3 import FQI, ForgettingCallback, InterferenceCallback
+from interference_sb3.rollouts import evaluation_env
+
+BIN = Path(sys.executable).parent
+WITH_TRIALS = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+
+
+class Study:
+    def __init__(self, folder):
+        self.spec, self.out, self.diary = folder / "spec.toml", folder / "out", folder / "diary.txt"
+        self.arguments = ["study", str(self.spec), "--out", str(self.out)]
+
+    def write(self, seeds, rest):
+        head = f"trial = 'trials:noted'\nseeds = {seeds}\n[settings]\ndiary = '{self.diary}'\n"
+        self.spec.write_text(head + rest)
+
+    def starts(self):
+        lines = self.diary.read_text().splitlines() if self.diary.exists() else []
+        return [tuple(map(float, line.split())) for line in lines]
+
+    def rows(self):
+        with (self.out / "results.csv").open(encoding="utf-8-sig") as file:
+            return list(csv.DictReader(file))
+
+    def finished(self):
+        return {file: file.stat().st_mtime_ns for file in self.out.glob("runs/*/*/result.json")}
+
+
+@pytest.fixture
+def study(tmp_path):
+    return Study(tmp_path)
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def run(command, *arguments, **options):
+        line = [BIN / command, *map(str, arguments)]
+        processes.append(subprocess.Popen(line, env=WITH_TRIALS, **options))
+        return processes[-1]
+
+    yield run
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_after_a_kill_no_finished_run_is_repeated(study, start):
+    study.write(4, "seconds = 0.4\n[grid]\nx = [1, 2]")
+    command = start("interference-monitor", *study.arguments, "--workers", 1)
+    wait_for(lambda: len(study.finished()) >= 3)
+    workers = psutil.Process(command.pid).children(recursive=True)
+    command.send_signal(signal.SIGKILL)
+    command.wait()
+    wait_for(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
+    before, started = study.finished(), len(study.starts())
+    assert len(before) < 8
+
+    main(study.arguments)
+    assert before.items() <= study.finished().items()
+    assert len(study.starts()) - started == 8 - len(before)
+    expected = [x + np.random.RandomState(seed).rand() for x in (1, 2) for seed in range(4)]
+    assert [float(row["score"]) for row in study.rows()] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_real_cluster_survives_the_loss_of_a_worker(study, start, tmp_path):
+    contact, local = tmp_path / "scheduler.json", ["--host", "127.0.0.1", "--no-dashboard"]
+    local += ["--dashboard-address", "127.0.0.1:0"]
+    start("dask", "scheduler", *local, "--port", 0, "--scheduler-file", contact)
+    wait_for(lambda: contact.exists() and contact.read_text().endswith("}"))
+    address = json.loads(contact.read_text())["address"]
+    # Two threads each: runs in one process must still not share the global generator.
+    workers = [
+        start("dask", "worker", address, *local, "--no-nanny", "--nthreads", 2) for _ in "ab"
+    ]
+    study.write(6, "seconds = 0.5\n[grid]\nx = [1, 2]")
+    command = start("interference-monitor", *study.arguments, "--scheduler", address)
+    wait_for(lambda: any(pid == workers[0].pid for *_, pid in study.starts()))
+    workers[0].kill()
+    assert command.wait(120) == 0
+
+    expected = [x + np.random.RandomState(seed).rand() for x in (1, 2) for seed in range(6)]
+    assert [float(row["score"]) for row in study.rows()] == pytest.approx(expected, rel=1e-5)
+    assert workers[1].pid in {pid for *_, pid in study.starts()}
+    places = [Path(file.read_text()) for file in study.out.glob("runs/*/*/inner/where.txt")]
+    assert len(places) == 12
+    assert not any(place.is_relative_to(study.out) for place in places)
+
+
+def test_failed_and_diverged_runs_are_counted_and_can_be_retried(study, capsys):
+    study.write(1, "[grid]\nfate = ['well', 'raises', 'diverges']\n[[cases]]\nlabel = '=<i>'")
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="3"):
+            main([*study.arguments, "--workers", "1"])
+        assert "1 finished, 1 diverged, 1 failed" in capsys.readouterr().out
+    assert len(study.starts()) == 3
+    rows = study.rows()
+    assert [(row["status"], bool(row["score"])) for row in rows] == [
+        ("finished", True),
+        ("failed", False),
+        ("diverged", False),
+    ]
+    assert rows[0]["setting"] == "'=<i>, fate=well"
+    page = (study.out / "report.html").read_text(encoding="utf-8")
+    assert all(text in page for text in ("1 (1 failed)", "not measured", "&lt;b&gt;out of luck"))
+    assert "<i>" not in page
+
+    study.diary.with_suffix(".mended").touch()
+    main([*study.arguments, "--retry-failed"])
+    assert "2 finished, 1 diverged, 0 failed" in capsys.readouterr().out
+    assert len(study.starts()) == 4
+
+
+def test_a_run_that_kills_its_worker_fails_alone(study):
+    study.write(1, "[grid]\nfate = ['crashes', 'well', 'diverges']")
+    no_retry = dask.config.set({"distributed.scheduler.allowed-failures": 0})
+    with no_retry, pytest.raises(SystemExit, match="3"):
+        main([*study.arguments, "--workers", "1"])
+    assert [row["status"] for row in study.rows()] == ["failed", "finished", "diverged"]
+
+
+def stored(study, seeds, rest):
+    """Opens the folder, and fills in any missing run."""
+    study.write(seeds, rest)
+    spec, new = read_spec(study.spec, ""), 0
+    with open_folder(study.out, spec) as folder:
+        for setting in spec.settings:
+            for seed in setting.seeds:
+                if folder.result(setting, seed) is None:
+                    folder.store(setting, seed, Result("finished"), {})
+                    new += 1
+    return new
+
+
+def test_a_spec_may_grow_but_not_change(study):
+    assert stored(study, 2, "x = 1") == 2
+    assert stored(study, 3, "[grid]\nx = [2, 1.0]") == 4
+    before = study.finished()
+    for seeds, rest, message in [
+        (3, "seconds = 1\n[grid]\nx = [2, 1]", "`seconds` was not set"),
+        (3, "[grid]\nx = [2, 3]", "`x` was 1.0"),
+        (2, "[grid]\nx = [2, 1]", r"seeds \[2\]"),
+    ]:
+        with pytest.raises(ValueError, match=f"another spec: .*{message}"):
+            stored(study, seeds, rest)
+    assert study.finished() == before
+    assert stored(study, 3, "[grid]\nx = [1, 2]") == 0
+
+
+def test_other_peoples_files_and_a_running_study_are_left_alone(study, tmp_path):
+    study.write(1, "")
+    spec = read_spec(study.spec, "")
+    (tmp_path / "report.html").touch()
+    with pytest.raises(ValueError, match="is no study"), open_folder(tmp_path, spec):
+        pass
+    with open_folder(study.out, spec), pytest.raises(ValueError, match="Another command"):
+        stored(study, 1, "")
+    (study.out / "study.json").write_text('{"version": 2}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        stored(study, 1, "")
+
+
+def test_the_default_trial_scores_what_a_plain_run_measures(study):
+    study.spec.write_text(
+        "seeds = [3]\n[settings]\nenv = 'CartPole-v1'\nalgorithm = 'FQI'\ntimesteps = 800\n"
+        "recipe = 'both'\nevaluation.eval_freq = 100\npolicy_kwargs.net_arch = [16]"
+    )
+    main(study.arguments)
+    (row,) = study.rows()
+    monitor, greedy = InterferenceCallback.paper(), ForgettingCallback("CartPole-v1", eval_freq=100)
+    model = FQI("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [16]}, seed=3, device="cpu")
+    model.learn(800, [monitor, greedy])
+    updates, returns = monitor.history.updates, greedy.history.evaluations["return"]
+    late = updates["timestep"] > 400
+    iterations = updates["timestep"][late] // 200
+    tails = [measures.tail_mean(updates["interference"][late][iterations == k]) for k in (2, 3, 4)]
+    expected = {"return": returns[4:].mean(), "interference": max(tails)}
+    expected["forgetting"] = max(returns[:k].max() - returns[k] for k in range(4, 8))
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
+    assert row["default/squared_td_error"] not in ("", row["squared_td_error"])
+    assert read_record(next(study.out.glob("runs/*/seed-3"))).info.updates == 700
+    assert "Greedy return" in (study.out / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("PPO", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+def test_the_default_trial_runs_other_algorithms(algorithm, env):
+    values = {"algorithm": algorithm, "env": env, "timesteps": 128, "policy_kwargs.net_arch": [8]}
+    values |= {"evaluation.eval_freq": 64, "policy_kwargs.activation_fn": "ELU"}
+    values |= {"n_steps": 64} if algorithm == "PPO" else {"train_freq": [2, "step"]}
+    result, files = run_trial("interference_sb3.studies:train", values, 0)
+    assert (result.status, result.error) == ("finished", None)
+    assert {"return", "forgetting", "interference"} <= result.figures.keys()
+    assert "interference.1.jsonl" in files
+
+
+def test_without_chance_the_measure_is_the_true_change_for_fqi():
+    values = {"env": "CliffWalking-v1", "algorithm": "FQI", "timesteps": 420}
+    result, _ = run_trial("interference_sb3.studies:compare_with_truth", values, 0)
+    assert result.figures["td/rank_correlation"] > 0.999
+    assert result.figures["alignment/rank_correlation"] > 0.9
+
+
+def test_the_page_correlates_the_settings_means(study):
+    study.write(1, "[grid]\nx = [1, 2, 3, 4, 5, 6]")
+    spec, errors = read_spec(study.spec, ""), [3, 1, 2, 6, 4, 5]
+    with open_folder(study.out, spec) as folder:
+        for x, setting in enumerate(spec.settings, start=1):
+            figures = {"interference": 10.0**x, "forgetting": -x, "squared_td_error": errors[x - 1]}
+            folder.store(setting, 0, Result("finished", figures), {})
+        page = write_page(spec, folder).read_text(encoding="utf-8")
+    assert page.count("<td>-1.00 (-1.00 to -1.00)</td>") == 2
+    assert "<svg" in page
+
+
+def test_statistics_agree_with_plain_ones():
+    generator = np.random.default_rng(0)
+    cause = generator.normal(size=200)
+    x, y = cause + generator.normal(size=(2, 200))
+    plain = rank_correlation(x, y)
+    assert plain.value == pytest.approx(stats.spearmanr(x, y).statistic)
+    ranks = stats.rankdata([x, y, cause], axis=1)
+    left = [part - np.polyval(np.polyfit(ranks[2], part, 1), ranks[2]) for part in ranks[:2]]
+    partial = rank_correlation(x, y, given=cause)
+    assert partial.value == pytest.approx(np.corrcoef(left)[0, 1])
+    assert partial.low < 0 < partial.high < plain.low < plain.value < plain.high
+    estimate = mean(x)
+    assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * stats.sem(x), rel=0.1)
+
+
+@pytest.mark.parametrize("limit", [20, 500])
+def test_the_batched_acrobot_is_gymnasiums(limit):
+    fast = evaluation_env("Acrobot-v1", 6, max_episode_steps=limit)
+    plain = gymnasium.make_vec("Acrobot-v1", 6, max_episode_steps=limit)
+    observations, running = plain.reset(seed=3)[0], np.ones(6, bool)
+    np.testing.assert_array_equal(fast.reset(seed=3)[0], observations)
+    goals = 0
+    while running.any():
+        actions = np.where(observations[:, 5] > 0, 2, 0)
+        ours, (observations, *theirs) = fast.step(actions), plain.step(actions)
+        for got, expected in zip(ours[:4], [observations, *theirs], strict=False):
+            np.testing.assert_allclose(got[running], expected[running], atol=1e-5)
+        goals += (running & theirs[1]).sum()
+        running &= ~(theirs[1] | theirs[2])
+    assert goals == (6 if limit == 500 else 0)
