@@ -13,6 +13,7 @@ from interference_monitor.blocks import partition
 from interference_monitor.companions import Companions, error_split
 from interference_monitor.evaluator import Evaluator
 from interference_monitor.measurements import Measurements, worst_of
+from interference_monitor.precision import full_precision
 from interference_monitor.probe import Probe, ProbeSampler, whole_probe
 from interference_monitor.randomness import draws_random_numbers, private_torch_rng
 from interference_monitor.replica import Replica
@@ -76,7 +77,8 @@ class Estimator:
         self._target.follow_attributes()
         same_start, same_target = self.snapshots.finish(len(updates), self._late_tensors)
         self._target_rows = np.maximum.accumulate(np.arange(len(updates)) * ~same_target)
-        with torch.no_grad(), private_torch_rng(self._network.device, seed):
+        device = self._network.device
+        with torch.no_grad(), private_torch_rng(device, seed), full_precision(device):
             reservoir, sampler = (None, None) if isinstance(source, Transitions) else source
             if reservoir is None or sampler is None:
                 probe = whole_probe(source)  # type: ignore[arg-type]

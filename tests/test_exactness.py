@@ -251,3 +251,18 @@ def test_a_shared_extractor_is_charged_for_the_actors_steps(algorithm):
     updates = callback.history.updates
     assert updates["accuracy_change/shared"].any()
     assert_close(updates["accuracy_change"].sum(), squared_error() - before)
+
+
+def test_training_in_lower_precision_is_still_measured_in_full():
+    model = small(DQN)
+    reference = dqn_reference(model, lambda: ROWS)
+    callback = InterferenceCallback(eval_set=ROWS, measure_every=1)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            model.learn(100, callback=callback)
+            assert torch.is_autocast_enabled("cpu")
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    reference.check(callback.history)

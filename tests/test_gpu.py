@@ -66,7 +66,7 @@ def test_values_agree_with_the_reference(kind, layers, precision):
     env = Noise(kind)
     rows = random_transitions(Noise(kind), 64)
     seen = rows.map(lambda column: column.transpose(0, 3, 1, 2) if column.ndim == 4 else column)
-    model = small(DQN, env, device="cuda", learning_rate=1e-5)
+    model = small(DQN, env, device="cuda", learning_rate=1e-4)
     names = [n.removesuffix("weight") for n, _ in model.q_net.named_parameters() if "weight" in n]
     blocks = {"trunk": names[:-1], "head": names[-1:]}
     blocks = blocks if layers == "head" else {name[:-1]: [name] for name in names}
@@ -84,7 +84,11 @@ def test_values_agree_with_the_reference(kind, layers, precision):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_our_algorithms_make_the_cpus_updates(policy):
-    models = [small(API, policy=policy, device=d, seed=0).learn(60) for d in ("cpu", "cuda")]
+    models = [small(API, policy=policy, device=device) for device in ("cpu", "cuda")]
+    models[1].policy.load_state_dict(models[0].policy.state_dict())
+    for model in models:
+        model.set_random_seed(0)
+        model.learn(60)
     torch.testing.assert_close(
         *(weights(model.q_net.cpu()) for model in models), atol=1e-4, rtol=1e-3
     )
