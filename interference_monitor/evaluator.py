@@ -90,7 +90,7 @@ class Evaluator:
         for row in rows:
             torch._foreach_copy_(destinations, [sources[n].tensors[n][row] for n in self._body])
             features.append(self._run_body(forward))
-        return torch.stack(features)
+        return features[0][None] if len(features) == 1 else torch.stack(features)
 
     def _run_body(self, forward: Callable[[], Outputs]) -> torch.Tensor:
         """Features as (width, transitions), which multiplies fastest; with no towers, outputs."""

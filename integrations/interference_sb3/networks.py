@@ -12,8 +12,18 @@ from torch import nn
 from torch.nn import functional
 
 from interference_monitor.learning import ReluNetwork
+from interference_sb3.tiles import TileCodingExtractor
 
-_MODE_FREE = (QNetwork, FlattenExtractor, nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU, nn.Tanh)
+_MODE_FREE = (
+    QNetwork,
+    FlattenExtractor,
+    TileCodingExtractor,
+    nn.Sequential,
+    nn.Flatten,
+    nn.Linear,
+    nn.ReLU,
+    nn.Tanh,
+)
 
 
 class QFunction:

@@ -7,7 +7,6 @@ import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from torch.nn import functional
 
 from interference_monitor import whole_number
 
@@ -52,9 +51,9 @@ class TileCodingExtractor(BaseFeaturesExtractor):
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         positions = ((observations.flatten(1) - self.low) / self.width).clamp(0, self._tiles)
-        bins = (positions[..., None] + self.shifts).long()
-        codes: torch.Tensor = functional.one_hot(bins, self._tiles + 1)
-        return codes.flatten(1).to(observations.dtype)
+        bins = (positions[..., None] + self.shifts).long().flatten(1)
+        bins += torch.arange(0, self.features_dim, self._tiles + 1, device=bins.device)
+        return observations.new_zeros(len(bins), self.features_dim).scatter_(1, bins, 1)
 
 
 def _bounds(name: str, values: ArrayLike, space: spaces.Box) -> np.ndarray:
