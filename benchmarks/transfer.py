@@ -42,9 +42,10 @@ TARGET = 0.8
 EPISODES = 200
 GATES = {
     "always on": {"gate": "always"},
-    "unweighted, each step's cosine": {"smoothing": 0.0},
-    "unweighted (default)": {},
-    "weighted": {"gate": "weighted"},
+    "the paper's": {"threshold": 0.0, "smoothing": 0.0},
+    "averaged": {"threshold": 0.0},
+    "default": {},
+    "weighted, averaged": {"gate": "weighted", "threshold": 0.0},
 }
 
 

@@ -62,7 +62,8 @@ class AuxiliaryLossCallback(BaseCallback):
     :param loss: takes an `AuxiliaryBatch` and gives a scalar. If it is a module, its own
         parameters are trained too, at every step, by Adam at the model's learning rate.
     :param gate: "unweighted", "weighted" or "always". See `CosineGate`, also for `threshold`
-        and `smoothing`. The cosine of one RL step is mostly noise, so here it is averaged.
+        and `smoothing`. The cosine of one RL step is mostly noise, so here it is averaged,
+        and must be clearly above 0. The paper has 0 for both.
     :param weight: multiplies the loss.
     :param window: timesteps for each point of the curves.
     :param name: the prefix of the tags.
@@ -74,7 +75,7 @@ class AuxiliaryLossCallback(BaseCallback):
         *,
         gate: GateMode = "unweighted",
         weight: float = 1.0,
-        threshold: float = 0.0,
+        threshold: float = 0.02,
         smoothing: float = 0.99,
         window: int = 1_000,
         name: str = "auxiliary",
