@@ -44,8 +44,9 @@ class _NoGate:
 
     cosine, factor = None, 1.0
 
-    def add(self, loss: torch.Tensor) -> None:
+    def judge(self, loss: torch.Tensor, _staged: Any) -> Callable[[], Any]:
         torch.autograd.grad(loss, self.shared, allow_unused=True)
+        return tuple
 
 
 def run(_workloads: list[str], scale: float) -> None:

@@ -1,12 +1,12 @@
-"""Give PPO good demonstrations, bad ones, and a loss with its own head. The gate sorts them out."""
+"""Give PPO good and bad demonstrations, a teacher, and a loss with its own head, each gated."""
 
 import argparse
 from pathlib import Path
 
-from catch import demonstrate, ppo
+from catch import WideCatch, demonstrate, ppo
 from torch import nn
 
-from interference_sb3 import AuxiliaryLossCallback, ImitationLoss
+from interference_sb3 import AuxiliaryLossCallback, DistillationLoss, ImitationLoss
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=24_000)
@@ -26,6 +26,7 @@ class Reconstruct(nn.Module):
 losses = {
     "good": ImitationLoss(demonstrate(5_000)),
     "bad": ImitationLoss(demonstrate(5_000, is_good=False)),
+    "teacher": DistillationLoss(ppo(WideCatch).learn(arguments.steps)),
     "reconstruction": Reconstruct(),
 }
 for name, loss in losses.items():

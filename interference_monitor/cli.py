@@ -43,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     record.add_argument("--idle", type=int, metavar="ACTION", help="while no key is down")
     record.add_argument("--episodes", type=_positive, metavar="N", help="default: until Escape")
     record.add_argument("--fps", type=_positive, default=15, help="steps a second (default: 15)")
-    record.add_argument("--atari", action="store_true", help="as 4 grey frames of 84 by 84")
+    record.add_argument("--atari", action="store_true", help="with SB3's Atari preprocessing")
+    record.add_argument("--stack", type=_positive, default=1, metavar="N", help="as VecFrameStack")
     record.add_argument("--seed", type=int)
 
     options = parser.parse_args(arguments)

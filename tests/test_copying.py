@@ -175,3 +175,29 @@ def test_plain_modules_with_statistics_and_strides():
     assert changed(weights(source), target) == ["2.weight", "2.bias"]
     with pytest.raises(ValueError, match=r"stride \(2, 2\)"):
         transfer.copy_layers(source, network(2), 1)
+
+
+def test_a_full_name_means_that_layer_alone_and_the_spread_goes_with_the_head():
+    source, target = (small(PPO, "Pendulum-v1", seed=n).learn(16) for n in (1, 2))
+    before = weights(target.policy)
+    copy_layers(source, target, ["value_net", "action_net"])
+    assert {name.partition(".")[0] for name in changed(before, target.policy)} == {
+        "log_std",
+        "action_net",
+        "value_net",
+    }
+
+
+def test_a_new_vecnormalize_takes_the_sources_statistics():
+    source, target = (small(PPO, VecNormalize(make_vec_env(Noise)), seed=n) for n in (1, 2))
+    assert "VecNormalize" in copy_layers(source.learn(128), target).copied
+    assert (target.env.obs_rms.var == source.env.obs_rms.var).all()
+    with pytest.warns(UserWarning, match="statistics of the two"):
+        copy_layers(source, target.learn(16))
+
+
+def test_a_critic_is_not_put_on_the_actors_features():
+    options = {"features_extractor_class": NoisyExtractor}
+    source = small(PPO, policy_kwargs=options | {"share_features_extractor": False})
+    report = copy_layers(source, small(PPO, policy_kwargs=options))
+    assert [("value_net" in name) for name in report.skipped] == [True] * 3

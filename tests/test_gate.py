@@ -22,7 +22,16 @@ from interference_sb3 import (
     ImitationLoss,
     InterferenceCallback,
 )
-from runs import Every, changed, curve, hook_count, random_transitions, small, weights
+from runs import (
+    Every,
+    NoisyExtractor,
+    changed,
+    curve,
+    hook_count,
+    random_transitions,
+    small,
+    weights,
+)
 
 MODES = ["unweighted", "weighted", "always"]
 MODELS = [
@@ -65,7 +74,7 @@ def test_supervised_gradients_follow_the_formula(mode, seed):
     cosine = torch.cosine_similarity(*shared, dim=0).item()
     factor = {"unweighted": cosine >= 0, "weighted": max(cosine, 0), "always": 1}[mode]
 
-    gate = CosineGate([*trunk.parameters(), *heads[0].parameters()], mode)
+    gate = CosineGate(nn.ModuleList([trunk, *heads[: 1 + seed % 2]]).parameters(), mode)
     gate.backward(*losses)
     assert gate.cosine == pytest.approx(cosine, abs=1e-5)
     result = torch.cat([trunk.weight.grad.flatten(), trunk.bias.grad])
@@ -85,8 +94,8 @@ def test_edge_cases_of_the_cosine():
     assert (gated(gate, [1.0, 0], [0, 2.0]), gate.cosine) == ([1, 2], 0)
     assert (gated(gate, [0.0, 0], [0, 2.0]), gate.cosine) == ([0, 0], None)
     assert (gated(gate, [1.0, 0], [np.nan, 2.0]), gate.cosine) == ([1, 0], None)
-    gate.max_norm = 1.0
-    assert gated(gate, [1.0, 0], [0, 2.0]) == [1, 1]
+    gate.max_norm, gate.weight = 1.0, 3.0
+    assert gated(gate, [1.0, 0], [0, 2.0]) == [1, 3]
 
 
 def test_smoothing_and_the_threshold():
@@ -226,3 +235,56 @@ def test_what_cannot_work_is_refused():
         small().learn(30, AuxiliaryLossCallback(lambda batch: batch.outputs.sum().item()))
     with pytest.raises(ValueError, match="teacher's observation_space"):
         small().learn(30, AuxiliaryLossCallback(DistillationLoss(small(env="Acrobot-v1"))))
+
+
+class WithDecoder(NoisyExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.decoder = nn.Linear(12, 3)
+
+
+@pytest.mark.parametrize(("algorithm", "policy"), [(PPO, None), (API, "ORLPolicy")])
+def test_behind_a_closed_gate_only_a_head_inside_the_model_moves(algorithm, policy):
+    rows = 5 + torch.randn(8, 3)
+
+    def loss(batch):
+        extractor = getattr(batch.model, "q_net", batch.model.policy).features_extractor
+        extractor.layers[-1].eval()  # Dropout would draw random numbers.
+        features = extractor(rows)
+        extractor.layers[-1].train()
+        return (extractor.decoder(features) - rows).square().mean()
+
+    options = {"policy_kwargs": {"features_extractor_class": WithDecoder}}
+    bare = model_of(algorithm, policy, **options).learn(48)
+    gated = model_of(algorithm, policy, **options).learn(
+        48, AuxiliaryLossCallback(loss, threshold=1)
+    )
+    assert {name.split(".")[-2] for name in changed(weights(bare.policy), gated.policy)} == {
+        "decoder"
+    }
+
+
+def test_a_head_that_nothing_trains_is_warned_of():
+    head = nn.Linear(16, 1)
+    with pytest.warns(UserWarning, match="does not train"):
+        small().learn(30, AuxiliaryLossCallback(lambda batch: head(batch.features).sum()))
+
+
+def test_each_of_two_losses_is_judged_by_the_main_gradient_alone():
+    rows = torch.randn(8, 4)
+
+    def loss(batch):
+        return 1e3 * batch.model.q_net(rows).sum()
+
+    first, second = (AuxiliaryLossCallback(loss, gate="always", name=name) for name in "ab")
+    small().learn(60, [first, second])
+    assert first.history["cosine"] == second.history["cosine"]
+    with pytest.raises(ValueError, match="Give each a `name`"):
+        small().learn(60, [AuxiliaryLossCallback(loss) for _ in "ab"])
+
+
+def test_a_file_that_may_lack_its_normaliser_cannot_teach_a_normalised_student(tmp_path):
+    small(DQN, VecNormalize(make_vec_env(Noise))).learn(30).save(tmp_path / "teacher")
+    callback = AuxiliaryLossCallback(DistillationLoss(tmp_path / "teacher"))
+    with pytest.raises(ValueError, match="Load it with its environment"):
+        small(PPO, VecNormalize(make_vec_env(Noise))).learn(16, callback)

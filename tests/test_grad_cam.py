@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from environments import Noise
-from examples.catch import Catch, demonstrate, ppo
+from examples.catch import Catch, SmallCnn, demonstrate, ppo
 from interference_monitor import transfer
 from interference_sb3 import FQI, copy_layers, grad_cam, grad_cam_gif, grad_cam_image
 from runs import curve, fingerprint, random_transitions, small
@@ -83,6 +83,17 @@ def test_one_observation_in_either_layout_and_nothing_is_disturbed():
     np.testing.assert_allclose(heat, batch[1], atol=1e-4)
     assert fingerprint(model) == before
     assert all(parameter.grad is None for parameter in model.policy.parameters())
+
+
+def test_float_images_may_have_their_channels_last():
+    class Permuting(SmallCnn):
+        def forward(self, images):
+            return super().forward(images.permute(0, 3, 1, 2))
+
+    env = Noise()
+    env.observation_space = gymnasium.spaces.Box(0, 1, (12, 12, 1))
+    model = small(PPO, env, {"features_extractor_class": Permuting})
+    assert grad_cam(model, env.reset(seed=0)[0]).shape == (12, 12)
 
 
 def test_each_image_of_a_dict_has_its_own_map():

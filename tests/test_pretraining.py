@@ -194,3 +194,5 @@ def test_data_of_another_kind_is_refused():
         pretrain(small(PPO, Noise("image")), (images.observations / 255, images.actions))
     with pytest.raises(FileNotFoundError, match="absent-v0"):
         pretrain(small(), "absent-v0")
+    with pytest.raises(ValueError, match="one whole number"):
+        transfer.pretrain(nn.Linear(3, 3), ROWS, ROWS[:, 0], progress=False)

@@ -6,6 +6,8 @@ import numpy as np
 import pygame
 import pytest
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from interference_monitor.cli import main
 from interference_sb3 import pretrain
@@ -65,10 +67,20 @@ def test_later_recordings_are_added_and_an_interrupt_loses_nothing(play):
 
 
 def test_atari_frames_are_stacked_and_stored_without_loss(play):
-    (episode,) = play(["+d", "", "-d +a", "-a"], "PongNoFrameskip-v4", "pong-v0", "--atari")
+    options = "--atari", "--stack", "4"
+    (episode,) = play(["+d", "", "-d +a", "-a"], "PongNoFrameskip-v4", "pong-v0", *options)
     assert episode.actions.tolist() == [2, 2, 3, 0]
-    assert episode.observations.shape == (5, 4, 84, 84)
-    np.testing.assert_array_equal(episode.observations[1:, :3], episode.observations[:-1, 1:])
+    assert episode.observations.shape == (5, 84, 84, 4)
+    np.testing.assert_array_equal(
+        episode.observations[1:, ..., :3], episode.observations[:-1, ..., 1:]
+    )
+
+
+def test_stacked_vectors_are_those_of_vecframestack(play):
+    (episode,) = play(["+left", ""], "CartPole-v1", "pole-v0", "--stack", "3")
+    env = VecFrameStack(make_vec_env("CartPole-v1", seed=0), 3)
+    expected = [env.reset()[0].copy(), *(env.step([0])[0][0].copy() for _ in range(2))]
+    np.testing.assert_array_equal(episode.observations, expected)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +92,7 @@ def test_atari_frames_are_stacked_and_stored_without_loss(play):
         (["CartPole-v1", "pole"], "id looks like"),
         (["CartPol-v1", "pole-v0"], "Did you mean"),
         (["Pendulum-v1", "pole-v0"], "Discrete actions only"),
+        (["Blackjack-v1", "cards-v0"], "flat Dict"),
         (["Acrobot-v1", "pole-v0"], "Choose another id"),
     ],
 )

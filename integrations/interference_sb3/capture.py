@@ -93,6 +93,8 @@ def normalisation(fields: dict[str, Any]) -> tuple[VecNormalize | None, bool | N
         wrapper = fields["_vec_normalize_env"]
         return (wrapper, False) if wrapper and wrapper.norm_obs else (None, True)
     seen = fields.get("_last_obs")
+    if seen is None:  # It never saw its environment.
+        return None, None
     parts: Any = seen.values() if isinstance(seen, dict) else [seen]
     if fields.get("_last_original_obs") is None or all(part.dtype != np.float32 for part in parts):
         return None, True

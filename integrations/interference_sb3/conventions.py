@@ -57,7 +57,9 @@ def fit(what: str, name: str, values: Any, space: Any) -> Any:
     """Rows of observations or actions, laid out as `space` has them, or an error about `what`."""
 
     def refuse(problem: str) -> ValueError:
-        return ValueError(f"{what} does not fit the model's {space}: its {name} {problem}.")
+        is_long = isinstance(space, spaces.Box) and len(str(space)) > 80
+        shown = f"Box of the shape {space.shape}" if is_long else space
+        return ValueError(f"{what} does not fit the model's {shown}: its {name} {problem}.")
 
     if isinstance(space, spaces.Dict) or isinstance(values, dict):
         keys = sorted(values) if isinstance(values, dict) else None

@@ -3,11 +3,15 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import FrameStackObservation, ReshapeObservation
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
 from interference_monitor import as_observations
 from interference_sb3.transfer.demonstrations import import_minari
@@ -29,6 +33,7 @@ def record(
     idle: int | None = None,
     episodes: int | None = None,
     fps: int = 15,
+    stack: int = 1,
     atari: bool = False,
     seed: int | None = None,
 ) -> Any:
@@ -39,9 +44,11 @@ def record(
     :param env: an id, or an environment with `render_mode="rgb_array"`.
     :param keys: such as "left=0,right=1,left+space=2", with pygame's key names.
     :param idle: the action while no key is down.
-    :param atari: record what `make_atari_env` and `VecFrameStack(4)` give.
+    :param stack: record what `VecFrameStack` gives with this many frames.
+    :param atari: record what `make_atari_env` gives.
     """
     game = _game(env, atari)
+    game = _stacked(game, stack) if stack > 1 else game
     store = _Store(dataset, game)
     pygame.display.init()
     try:
@@ -70,19 +77,30 @@ def record(
 def _game(env: str | gymnasium.Env[Any, Any], atari: bool) -> Any:
     if isinstance(env, str):
         try:
-            name = f"ale_py:{env}" if atari and ":" not in env else env
+            is_atari = (atari or env.startswith("ALE/")) and ":" not in env
+            name = f"ale_py:{env}" if is_atari else env
             env = gymnasium.make(name, render_mode="rgb_array")
         except gymnasium.error.Error as error:
             raise ValueError(str(error)) from error
-    if not isinstance(env.action_space, gymnasium.spaces.Discrete):
+    if not isinstance(env.action_space, spaces.Discrete):
         raise ValueError(f"Keys can choose Discrete actions only, not {env.action_space}.")
     if env.render_mode != "rgb_array":
         raise ValueError('Make the environment with `render_mode="rgb_array"`.')
-    if atari:
-        frames: Any = AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False)
-        frames = ReshapeObservation(frames, (84, 84))
-        env = FrameStackObservation(frames, 4, padding_type="zero")
-    return env
+    space = env.observation_space
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    if any(part.shape is None for part in parts):
+        raise ValueError(f"SB3 takes arrays or a flat Dict of them, not {space}. Add a wrapper.")
+    return AtariWrapper(env, terminal_on_life_loss=False, clip_reward=False) if atari else env
+
+
+def _stacked(game: Any, count: int) -> Any:
+    space = game.observation_space
+    if not isinstance(space, spaces.Box):
+        raise ValueError(f"Only a Box of observations can be stacked, not {space}.")
+    layout = StackedObservations(1, count, space)
+    join = partial(np.concatenate, axis=layout.repeat_axis)
+    frames: Any = FrameStackObservation(game, count, padding_type="zero")
+    return TransformObservation(frames, join, layout.stacked_observation_space)
 
 
 class _Keyboard:

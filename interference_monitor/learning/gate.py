@@ -1,7 +1,7 @@
 """Du et al., "Adapting Auxiliary Losses Using Gradient Similarity" (2018)."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -18,13 +18,14 @@ class CosineGate:
     >>> theta.grad, gate.cosine, gate.factor
     (tensor(-12.), -1.0, 0.0)
 
-    :param shared: the parameters to protect. Any other, such as those of an auxiliary head,
-        always gets its gradient.
+    :param shared: the parameters to protect. One that the main loss does not reach, as in an
+        auxiliary head, always gets its gradient.
     :param mode: "unweighted" adds all of the gradient, "weighted" the cosine times it, and
         "always" adds it whatever the cosine.
     :param threshold: the gate is open from this cosine up.
     :param smoothing: judge by a moving average of the cosine that keeps this much of its past.
-    :param max_norm: clip the auxiliary gradient on the shared parameters to this.
+    :param weight: multiplies the auxiliary gradient on the shared parameters.
+    :param max_norm: clip that gradient to this, before the weight.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class CosineGate:
         *,
         threshold: float = 0.0,
         smoothing: float = 0.0,
+        weight: float = 1.0,
         max_norm: float = math.inf,
     ) -> None:
         if mode not in get_args(GateMode):
@@ -42,9 +44,11 @@ class CosineGate:
             raise ValueError(f"`threshold` is a cosine, from -1 to 1, but is {threshold!r}.")
         if not 0 <= smoothing < 1:
             raise ValueError(f"`smoothing` must be from 0 to below 1, but is {smoothing!r}.")
+        if not 0 < weight < math.inf:
+            raise ValueError(f"`weight` must be above 0, but is {weight!r}.")
         self.shared = list(dict.fromkeys(shared))
         self.mode, self.threshold, self.smoothing = mode, threshold, smoothing
-        self.max_norm = max_norm
+        self.weight, self.max_norm = weight, max_norm
         self.cosine: float | None = None
         """Of the latest step. None if a gradient was zero or not finite."""
         self.factor = 0.0
@@ -57,30 +61,43 @@ class CosineGate:
         self.add(auxiliary_loss)
 
     def add(self, auxiliary_loss: torch.Tensor) -> None:
-        """Add to the main loss's gradients, which must be in place already.
+        """Add to the main loss's gradients, which must be in place already."""
+        self.judge(auxiliary_loss)()
 
-        The cosine spans the parameters that both losses reach. A shared one without a main
-        gradient sits this step out, and gets nothing.
+    def judge(
+        self, auxiliary_loss: torch.Tensor, staged: Container[torch.Tensor] = ()
+    ) -> Callable[[], None]:
+        """`add` in two parts, so that several gates can all judge by the pure main gradient.
+
+        The cosine spans the parameters that both losses reach.
+
+        :param staged: parameters that get nothing in a step that gives them no main gradient.
         """
         gradients = [parameter.grad for parameter in self.shared]
-        main, auxiliary = [], []
+        main, auxiliary, own = [], [], []
         for parameter in self.shared:
             parameter.grad = None
         try:
             auxiliary_loss.backward()
         finally:
             for parameter, gradient in zip(self.shared, gradients, strict=True):
-                if gradient is not None and (extra := parameter.grad) is not None:
+                extra, parameter.grad = parameter.grad, gradient
+                if extra is not None and gradient is not None:
                     main.append(gradient)
                     auxiliary.append(extra)
-                parameter.grad = gradient
-        self.cosine, self.factor = None, 0.0
-        if main:
-            self.cosine, norm = _cosine_and_norm(main, auxiliary)
-            self.factor = self._factor(self.cosine)
-            if self.factor:
-                clipped = self.max_norm / norm if norm > self.max_norm else 1.0
-                torch._foreach_add_(main, auxiliary, alpha=self.factor * clipped)
+                elif extra is not None and parameter not in staged:
+                    own.append((parameter, extra))
+        self.cosine, norm = _cosine_and_norm(main, auxiliary) if main else (None, 0.0)
+        self.factor = self._factor(self.cosine) if main else 0.0
+        scale = self.factor * self.weight * (self.max_norm / norm if norm > self.max_norm else 1)
+
+        def apply() -> None:
+            if scale:
+                torch._foreach_add_(main, auxiliary, alpha=scale)
+            for parameter, extra in own:
+                parameter.grad = extra if parameter.grad is None else parameter.grad + extra
+
+        return apply
 
     def _factor(self, cosine: float | None) -> float:
         if self.mode == "always":

@@ -30,7 +30,9 @@ class Actor:
         return inputs
 
     def labels(self, actions: np.ndarray) -> torch.Tensor:
-        return torch.as_tensor(actions, device=self.device)
+        if actions.size != len(actions) or (actions % 1).any():
+            raise ValueError("Each action must be one whole number: the index of an output.")
+        return torch.as_tensor(actions.reshape(-1), device=self.device)
 
     def outputs(self, inputs: Inputs) -> torch.Tensor:
         """What the last layer gives: logits or Q-values."""

@@ -1,6 +1,6 @@
 """Copies the weights of some layers from one network into another, all or nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ Choice: TypeAlias = int | str | Sequence[str] | None
 class Route(NamedTuple):
     """The layers from the input to one output of the target, and their counterparts."""
 
-    source: list[Layer]
+    source: list[Layer] | None
     target: list[Layer]
     same_output: bool = True
     """False if the outputs mean different things, as logits and Q-values do."""
@@ -43,18 +43,30 @@ def copy_layers(
 
     Layers count in the order in which they were registered.
     """
+    if not (isinstance(source, nn.Module) and isinstance(target, nn.Module)):
+        raise TypeError("`source` and `target` must be modules. Load a state dict into one first.")
     return copy_along([Route(layers_of(source), layers_of(target))], layers, freeze=freeze)
 
 
 def copy_along(routes: Sequence[Route], layers: Choice = None, *, freeze: bool = False) -> Copied:
     """`copy_layers` for a network with several outputs. The first route is the main one."""
     pairs: dict[str, tuple[Layer, Layer]] = {}
-    report = Copied()
-    for target, outcome in _choose(routes, layers):
-        if isinstance(outcome, str):
-            report.skipped.setdefault(target.name, outcome)
-        else:
-            pairs.setdefault(target.name, (outcome, target))
+    report, asked = Copied(), _asked(routes, layers)
+    for route in routes:
+        reason = "the source has no such output" if route.source is None else None
+        for depth, target in enumerate(route.target):
+            if reason or asked is None:
+                outcome = reason or _if_it_fits(route, depth)
+            elif target.name in asked:
+                outcome = _as_asked(route, depth, isinstance(layers, Sequence), route is routes[0])
+            else:
+                outcome = "not asked for"
+            if isinstance(outcome, str):
+                report.skipped.setdefault(target.name, outcome)
+                # Behind a gap a layer would get other inputs than it learned on.
+                reason = reason or (None if asked is not None else "an earlier layer was skipped")
+            elif pairs.setdefault(target.name, (outcome, target))[0].module is not outcome.module:
+                reason = "it learned on other features than the shared layers now give"
     report.copied = {name: source.name for name, (source, _) in pairs.items()}
     report.skipped = {name: why for name, why in report.skipped.items() if name not in pairs}
     if layers is None and not pairs:
@@ -73,55 +85,40 @@ def copy_along(routes: Sequence[Route], layers: Choice = None, *, freeze: bool =
     return report
 
 
-def _choose(routes: Sequence[Route], layers: Choice) -> Iterator[tuple[Layer, Layer | str]]:
-    """Each layer of the target, with its source or the reason that it has none."""
+def _asked(routes: Sequence[Route], layers: Choice) -> set[str] | None:
     if layers is None:
-        for route in routes:
-            yield from _as_far_as_fits(route)
-        return
+        return None
     if isinstance(layers, Sequence):
-        asked = _named(routes, [layers] if isinstance(layers, str) else layers)
-    else:
-        count = whole_number("layers", layers, 0, len(routes[0].target), also="names or ")
-        asked = {layer.name for route in routes for layer in route.target[:count]}
-    for route in routes:
-        for depth, target in enumerate(route.target):
-            is_foreign_output = target is route.target[-1] and not route.same_output
-            if target.name not in asked:
-                yield target, "not asked for"
-            elif is_foreign_output and route is not routes[0] and not isinstance(layers, Sequence):
-                yield target, "the source has no such output"
-            else:
-                source = _counterpart(route, depth, by_name=isinstance(layers, Sequence))
-                if source is None or source.form != target.form:
-                    raise ValueError(
-                        f"Cannot copy {target.name}: {_misfit(source, target)}. Nothing changed."
-                    )
-                yield target, source
+        return _named(routes, [layers] if isinstance(layers, str) else layers)
+    count = whole_number("layers", layers, 0, len(routes[0].target), also="names or ")
+    return {layer.name for route in routes for layer in route.target[:count]}
 
 
-def _as_far_as_fits(route: Route) -> Iterator[tuple[Layer, Layer | str]]:
-    """Behind a misfit a layer would get other inputs than it learned on, so the copy ends there."""
-    has_ended = False
-    for depth, target in enumerate(route.target):
-        source = _counterpart(route, depth, by_name=False)
-        outputs = target is route.target[-1], depth == len(route.source) - 1
-        outcome: Layer | str
-        if has_ended:
-            outcome = "an earlier layer was skipped"
-        elif source is None or source.form != target.form:
-            outcome = _misfit(source, target)
-        elif any(outputs) and not (all(outputs) and route.same_output):
-            outcome = f"its output means something else than that of the source's {source.name}"
-        else:
-            outcome = source
-        has_ended = isinstance(outcome, str)
-        yield target, outcome
+def _as_asked(route: Route, depth: int, by_name: bool, is_main: bool) -> Layer | str:
+    """The source of a layer that was asked for."""
+    sources, target = route.source or [], route.target[depth]
+    if target is route.target[-1] and not (route.same_output or by_name or is_main):
+        return "the source has no such output"
+    namesakes = [layer for layer in sources if by_name and layer.name == target.name]
+    source = next(iter(namesakes + sources[depth:]), None)
+    if source is None or source.form != target.form:
+        advice = "" if is_main else " Name the `layers` to leave this branch out."
+        raise ValueError(
+            f"Cannot copy {target.name}: {_misfit(source, target)}. Nothing changed.{advice}"
+        )
+    return source
 
 
-def _counterpart(route: Route, depth: int, by_name: bool) -> Layer | None:
-    namesakes = [layer for layer in route.source if layer.name == route.target[depth].name]
-    return next(iter((namesakes if by_name else []) + route.source[depth:]), None)
+def _if_it_fits(route: Route, depth: int) -> Layer | str:
+    """The source of a layer, or the reason that it has none."""
+    sources, target = route.source or [], route.target[depth]
+    source = next(iter(sources[depth:]), None)
+    if source is None or source.form != target.form:
+        return _misfit(source, target)
+    outputs = target is route.target[-1], source is sources[-1]
+    if any(outputs) and not (all(outputs) and route.same_output):
+        return f"its output means something else than that of the source's {source.name}"
+    return source
 
 
 def _misfit(source: Layer | None, target: Layer) -> str:
@@ -131,11 +128,12 @@ def _misfit(source: Layer | None, target: Layer) -> str:
 
 
 def _named(routes: Sequence[Route], names: Sequence[str]) -> set[str]:
-    """A name may be any run of whole parts of a layer's path, such as a parent's name."""
+    """A name is a layer's or a parent's. Failing that, it may leave out the start of the path."""
     known = list(dict.fromkeys(layer.name for route in routes for layer in route.target))
     asked: set[str] = set()
     for name in names:
-        matches = {layer for layer in known if f".{name}." in f".{layer}."}
+        matches = {layer for layer in known if f"{layer}.".startswith(f"{name}.")}
+        matches = matches or {layer for layer in known if f".{name}." in f"{layer}."}
         if not matches or not isinstance(name, str):
             raise ValueError(f"The target has no layer {name!r}. It has {', '.join(known)}.")
         asked |= matches

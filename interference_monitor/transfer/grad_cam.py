@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal, TypeAlias, get_args
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -40,6 +41,7 @@ def grad_cam(
     if form not in get_args(Form):
         raise ValueError(f"`form` must be one of {get_args(Form)}, but is {form!r}.")
     actor = network if isinstance(network, Actor) else Actor(network)
+    inputs = actor.inputs(inputs) if isinstance(inputs, np.ndarray) else inputs
     with torch.enable_grad(), evaluating(actor.network):
         scores, maps = _tapped(lambda: actor.outputs(inputs), layer or actor.network)
         chosen = scores.argmax(dim=1) if action is None else _checked(action, scores)

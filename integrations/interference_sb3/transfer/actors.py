@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional
 
 from interference_monitor import Replica, map_observations, private_rngs
-from interference_monitor.transfer import Actor, distillation_loss
+from interference_monitor.transfer import Actor, Layer, distillation_loss, evaluating, layers_of
 from interference_sb3 import capture, conventions
 
 ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
+_FEW_OBSERVATIONS = 100
 _WITH_TARGETS = ("q_net", "quantile_net", "actor", "critic")
 
 
@@ -48,9 +50,32 @@ class PolicyActor(Actor):
         statistics = self.normaliser.obs_rms if self.normaliser else {}
         return statistics if isinstance(statistics, dict) else {None: statistics}
 
+    @property
+    def has_new_normaliser(self) -> bool:
+        """One that will learn its statistics, and has seen no more than a few resets."""
+        is_learning = self.normaliser is not None and self.normaliser.training
+        return is_learning and all(
+            part.count < _FEW_OBSERVATIONS for part in self.statistics.values()
+        )
+
     def critics(self, inputs: Any) -> dict[str, Callable[[], Any]]:
         """The forward pass of each further output, by a name that says what it means."""
         return {}
+
+    def acting_layers(self) -> list[Layer]:
+        """The spread of continuous actions counts as part of the head."""
+        layers = self._layers(lambda inputs: {"": partial(self.outputs, inputs)})[""]
+        layers[-1].tensors += [p for name, p in self.policy.named_parameters() if "log_std" in name]
+        return layers
+
+    def branches(self) -> dict[str, list[Layer]]:
+        """The layers that lead to each output, the acting one first."""
+        return {self.output_kind: self.acting_layers(), **self._layers(self.critics)}
+
+    def _layers(self, passes: Callable[[Any], dict[str, Any]]) -> dict[str, list[Layer]]:
+        inputs = obs_as_tensor(conventions.lowest(self.policy.observation_space), self.device)
+        with evaluating(self.policy):
+            return {kind: layers_of(self.policy, run) for kind, run in passes(inputs).items()}
 
     def sync_targets(self) -> None:
         for name in _WITH_TARGETS:
@@ -68,12 +93,12 @@ class PolicyActor(Actor):
         frozen.normaliser = copy.deepcopy(self.normaliser)  # which leaves the environment behind
         return frozen
 
-    def check_normaliser(self) -> None:
+    def check_normaliser(self, assume_raw: bool = True) -> None:
         """Refuse if observations cannot be brought to the scale that the policy knows."""
-        if self.is_raw is False and self.normaliser is None:
+        if self.normaliser is None and not (assume_raw if self.is_raw is None else self.is_raw):
             raise ValueError(
-                "This model was trained behind a VecNormalize, which its file does not hold. "
-                "Load it with `env=VecNormalize.load(...)`."
+                "This model may have been trained behind a VecNormalize, and its file holds none. "
+                "Load it with its environment: `load(path, env=VecNormalize.load(...))`."
             )
         space = self.policy.observation_space
         if any(
@@ -92,6 +117,9 @@ class PolicyActor(Actor):
         if self.normaliser is not None:
             rows = self.normaliser.normalize_obs(rows)
         return obs_as_tensor(map_observations(np.ascontiguousarray, rows), self.device)
+
+    def labels(self, actions: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(actions, device=self.device)
 
     def as_seen(self, inputs: Any) -> Any:
         return preprocess_obs(inputs, self.policy.observation_space, self.policy.normalize_images)

@@ -1,18 +1,21 @@
 """The callback that adds a cosine-gated loss to every gradient step."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from torch import nn
 
 from interference_monitor import StepHooks, check_name, whole_number
 from interference_monitor.learning import CosineGate, GateMode
+from interference_monitor.transfer import evaluating
 from interference_sb3 import capture
 from interference_sb3.transfer.actors import PolicyActor, actor_of
 
@@ -64,7 +67,7 @@ class AuxiliaryLossCallback(BaseCallback):
     :param gate: "unweighted", "weighted" or "always". See `CosineGate`, also for `threshold`
         and `smoothing`. The cosine of one RL step is mostly noise, so here it is averaged,
         and must be clearly above 0. The paper has 0 for both.
-    :param weight: multiplies the loss.
+    :param weight: multiplies the loss's gradient, after clipping to the model's `max_grad_norm`.
     :param window: timesteps for each point of the curves.
     :param name: the prefix of the tags.
     """
@@ -83,11 +86,9 @@ class AuxiliaryLossCallback(BaseCallback):
         super().__init__()
         if not callable(loss):
             raise TypeError(f"`loss` must be callable, but is a {type(loss).__name__}.")
-        if not 0 < weight < math.inf:
-            raise ValueError(f"`weight` must be above 0, but is {weight!r}.")
         check_name(name)
-        self._gate = CosineGate([], gate, threshold=threshold, smoothing=smoothing)
-        self._loss, self._weight, self._name = loss, weight, name
+        self._gate = CosineGate([], gate, threshold=threshold, smoothing=smoothing, weight=weight)
+        self._loss, self._name = loss, name
         self._window = whole_number("window", window, 1)
         self._own_optimizer: torch.optim.Optimizer | None = None
         self._hook: Any = None
@@ -110,11 +111,19 @@ class AuxiliaryLossCallback(BaseCallback):
             self._loss.start(self._actor)
         self._gate.max_norm = getattr(model, "max_grad_norm", None) or math.inf
         self._start_time, self._written = model.start_time, model.num_timesteps
+        self._peers = list(_peers_in(self.locals.get("callback"))) or [self]
+        if [peer._name for peer in self._peers].count(self._name) > 1:
+            raise ValueError(f"Two auxiliary losses are called {self._name!r}. Give each a `name`.")
+        self._staged = {p for layer in self._actor.acting_layers() for p in layer.parameters}
+        self._norms = [m for m in model.policy.modules() if hasattr(m, "running_mean")]
+        self._trained = set(model.policy.parameters())
+        self._is_checked = False
+        if isinstance(self._loss, nn.Module):
+            own = [p for p in self._loss.to(model.device).parameters() if p not in self._trained]
+            self._trained.update(own)
+            if own and self._own_optimizer is None:
+                self._own_optimizer = torch.optim.Adam(own, fused=True)
         self._attach()
-        if isinstance(self._loss, nn.Module) and self._own_optimizer is None:
-            of_model = set(model.policy.parameters())
-            own = [p for p in self._loss.to(model.device).parameters() if p not in of_model]
-            self._own_optimizer = torch.optim.Adam(own, fused=True) if own else None
 
     def _on_step(self) -> bool:
         # One step late, when the updates of the window's last timestep are done.
@@ -128,34 +137,59 @@ class AuxiliaryLossCallback(BaseCallback):
             self._attach()
 
     def _on_training_end(self) -> None:
-        self._hook.remove()
+        self._detach()
         self._write(self.model.num_timesteps)
 
     def _attach(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        self._detach()
         self._optimizer = self._actor.optimizer
         self._gate.shared = [p for group in self._optimizer.param_groups for p in group["params"]]
+        if self is not self._peers[0]:
+            return
         if signals := getattr(self.model, "update_signals", None):
-            self._hook = signals.register_gradient_hook(self._add_gradient)
+            self._hook = signals.register_gradient_hook(self._add_gradients)
         else:
-            self._hook = StepHooks(self._optimizer, before=self._add_gradient)
+            self._hook = StepHooks(self._optimizer, before=self._add_gradients)
 
-    def _add_gradient(self) -> None:
-        if self.model.start_time != self._start_time:
-            return  # An exception ended our `learn`, and this is a later one.
-        loss = self._loss(AuxiliaryBatch(self.model, self._actor))
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise ValueError(
-                "The auxiliary loss must be one number in a tensor with gradients, but is "
-                f"{str(loss)[:200]}. Compute it from `batch.features` or `batch.outputs`."
-            )
-        self._gate.add(loss if self._weight == 1 else loss * self._weight)
+    def _detach(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _add_gradients(self) -> None:
+        """For all of a run's losses at once, or each would count the earlier ones as main."""
+        if self.model.start_time == self._start_time:  # Else an exception ended our `learn`.
+            for apply in [peer._judge() for peer in self._peers]:
+                apply()
+
+    def _judge(self) -> Callable[[], None]:
+        with ExitStack() as modes:  # Batch norm's statistics would get past a closed gate.
+            for norm in self._norms:
+                modes.enter_context(evaluating(norm))
+            loss = self._loss(AuxiliaryBatch(self.model, self._actor))
+        if not self._is_checked:
+            self._check(loss)
+        apply = self._gate.judge(loss, self._staged)
         self._steps.append((self._gate.cosine, self._gate.factor > 0, loss.item()))
         if own := self._own_optimizer:
             own.param_groups[0]["lr"] = self._optimizer.param_groups[0]["lr"]
             own.step()
             own.zero_grad()
+        return apply
+
+    def _check(self, loss: Any) -> None:
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise ValueError(
+                "The auxiliary loss must be one number in a tensor with gradients, but is "
+                f"{str(loss)[:200]}. Compute it from `batch.features` or `batch.outputs`."
+            )
+        self._is_checked = True
+        if not self._trained.issuperset(_leaves(loss)):
+            warnings.warn(
+                "The auxiliary loss has weights that this callback does not train. To have its "
+                "head trained, make the loss an `nn.Module` that holds it.",
+                stacklevel=1,
+            )
 
     def _write(self, timestep: int) -> None:
         self._written = timestep
@@ -177,3 +211,21 @@ class AuxiliaryLossCallback(BaseCallback):
                 if not math.isnan(value):
                     writer.add_scalar(f"{self._name}/{column}", value, timestep)
             writer.flush()
+
+
+def _peers_in(callback: Any) -> Iterator[AuxiliaryLossCallback]:
+    if isinstance(callback, AuxiliaryLossCallback):
+        yield callback
+    elif isinstance(callback, CallbackList):
+        for inner in callback.callbacks:
+            yield from _peers_in(inner)
+
+
+def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -1,16 +1,13 @@
 """Layer copying between SB3 models of any two algorithms."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
 
-import torch
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import obs_as_tensor
 
-from interference_monitor.transfer import Copied, Layer, Route, copy_along, evaluating, layers_of
-from interference_sb3 import conventions
+from interference_monitor.transfer import Copied, Route, copy_along
 from interference_sb3.transfer.actors import ModelOrPath, PolicyActor, actor_of
 
 
@@ -33,62 +30,53 @@ def copy_layers(
             "`target` must be a model. Load a checkpoint first, and save it afterwards."
         )
     giver, taker = actor_of(source), actor_of(target)
-    given, taken = _branches(giver), _branches(taker)
-    main = given[giver.output_kind]
+    given, taken = giver.branches(), taker.branches()
+    # A value branch takes the source's acting layers if there is no other. A critic of
+    # continuous actions cannot, for it has actions among its inputs.
     routes = [
-        Route(given.get(kind, main), branch, same_output=kind in given)
+        Route(given.get(kind, given[giver.output_kind]), branch, same_output=kind in given)
+        if kind in (*given, "value", taker.output_kind)
+        else Route(None, branch)
         for kind, branch in taken.items()
-        if kind in given or not kind.startswith("Q") or kind == taker.output_kind
     ]
     report = copy_along(routes, layers, freeze=freeze)
-    if set(taken) <= set(given) and not report.skipped:
-        _copy_noise(giver, taker, report)
-    for layer in (layer for branch in taken.values() for layer in branch):
-        if layer.name not in report.copied:
-            report.skipped.setdefault(layer.name, "the source has no such output")
-            continue
-        for part in taker.policy.modules():  # Old moments would undo the copy.
-            for parameter in layer.parameters:
-                getattr(getattr(part, "optimizer", None), "state", {}).pop(parameter, None)
-    if report.copied:
+    copied = [layer for route in routes for layer in route.target if layer.name in report.copied]
+    for part in taker.policy.modules():
+        if optimizer := getattr(part, "optimizer", None):
+            for parameter in (parameter for layer in copied for parameter in layer.parameters):
+                optimizer.state.pop(parameter, None)  # Old moments would undo the copy.
+    if copied:
         taker.sync_targets()
-        for difference in _differences(giver, taker, report):
-            warnings.warn(
-                f"The copied layers will compute something else: {difference}", stacklevel=2
-            )
+        if taker.has_new_normaliser and giver.normaliser and _shapes(giver) == _shapes(taker):
+            taker.normaliser.obs_rms = copy.deepcopy(giver.normaliser.obs_rms)  # type: ignore[union-attr]
+            report.copied["VecNormalize"] = "the source's statistics of observations"
+        for difference in _differences(giver, taker, [layer.name for layer in copied]):
+            message = f"The copied layers will compute something else: {difference}"
+            warnings.warn(message, stacklevel=2)
     return report
 
 
-def _branches(actor: PolicyActor) -> dict[str, list[Layer]]:
-    """The layers that lead to each output, the acting one first."""
-    inputs = obs_as_tensor(conventions.lowest(actor.policy.observation_space), actor.device)
-    with evaluating(actor.policy):
-        passes: dict[str, Any] = {
-            actor.output_kind: partial(actor.outputs, inputs),
-            **actor.critics(inputs),
-        }
-        return {kind: layers_of(actor.policy, forward) for kind, forward in passes.items()}
+def _shapes(actor: PolicyActor) -> dict[object, tuple[int, ...]]:
+    return {key: part.mean.shape for key, part in actor.statistics.items()}
 
 
-def _copy_noise(giver: PolicyActor, taker: PolicyActor, report: Copied) -> None:
-    """The spread of continuous actions lies on no route, and goes with a whole copy."""
-    given = dict(giver.policy.named_parameters())
-    for name, parameter in taker.policy.named_parameters():
-        if "log_std" in name and name in given and given[name].shape == parameter.shape:
-            with torch.no_grad():
-                parameter.copy_(given[name])
-            report.copied[name] = name
-
-
-def _differences(giver: PolicyActor, taker: PolicyActor, report: Copied) -> Iterator[str]:
-    ours, theirs = (getattr(actor.policy, "activation_fn", None) for actor in (taker, giver))
-    heads = {name for name in report.copied if "features_extractor" not in name}
-    if ours is not theirs and heads and ours and theirs and taker.policy.net_arch:
-        yield (
-            f"they learned with {theirs.__name__}, and the target has {ours.__name__}. "
-            "Set `activation_fn` in its `policy_kwargs`."
-        )
+def _differences(giver: PolicyActor, taker: PolicyActor, copied: list[str]) -> Iterator[str]:
+    theirs, ours = giver.policy, taker.policy
+    has_dense = ours.net_arch and any("features_extractor" not in name for name in copied)
+    for option in ("activation_fn", "normalize_images") if has_dense else ("normalize_images",):
+        old, new = (getattr(policy, option, None) for policy in (theirs, ours))
+        if old != new and None not in (old, new):
+            yield (
+                f"they learned with {getattr(old, '__name__', old)}, and the target has "
+                f"{getattr(new, '__name__', new)}. Set `{option}` in its `policy_kwargs`."
+            )
     if giver.is_raw is False and taker.is_raw:
         yield "they learned behind a VecNormalize. Give the target the same one."
-    if giver.is_raw and taker.is_raw is False:
+    elif giver.is_raw and taker.normaliser:
         yield "they learned on raw observations, and the target has a VecNormalize."
+    elif giver.normaliser is None and taker.has_new_normaliser:
+        yield "the target's VecNormalize is new. Give it the one that the source had."
+    elif giver.normaliser and taker.normaliser:
+        pairs = zip(giver.statistics.values(), taker.statistics.values(), strict=False)
+        if not all(np.array_equal(old.var, new.var) for old, new in pairs):
+            yield "the statistics of the two VecNormalize wrappers differ."

@@ -97,7 +97,13 @@ def _is_dataset(source: Any) -> bool:
 
 
 def _read_dataset(source: Any, policy: Any) -> tuple[Any, Any]:
-    dataset = import_minari().load_dataset(source) if isinstance(source, str) else source
+    try:
+        dataset = import_minari().load_dataset(source) if isinstance(source, str) else source
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"Minari has no local dataset {source!r}. `minari list local` shows those that it has. "
+            "From a file of your own, pass the arrays."
+        ) from None
     if not dataset.total_steps:
         raise ValueError(f"The dataset {dataset.id} has no steps.")
     theirs, ours = dataset.action_space, policy and policy.action_space

@@ -116,7 +116,8 @@ class _View:
         if key not in images and (key is not None or len(images) > 1):
             raise ValueError(f"`key` must be one of {images}, but is {key!r}.")
         self._key = key or images[0]
-        self._size = parts[self._key].shape[1:]
+        shape = parts[self._key].shape  # SB3 moves the channels of uint8 images only.
+        self._size = shape[:2] if shape[2] < min(shape[:2]) else shape[1:]
         self._is_one_of_several = len(images) > 1
 
     def rows(self, observation: Any) -> tuple[Any, bool]:

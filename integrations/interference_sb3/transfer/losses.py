@@ -38,6 +38,7 @@ class DistillationLoss:
 
     def start(self, student: PolicyActor) -> None:
         student.check_normaliser()
+        self._teacher.check_normaliser(assume_raw=student.normaliser is None)
         for name in ("observation_space", "action_space"):
             ours, theirs = (getattr(actor.policy, name) for actor in (student, self._teacher))
             if (ours != theirs) if name == "action_space" else _shapes(ours) != _shapes(theirs):
@@ -69,10 +70,10 @@ class ImitationLoss:
 
     def start(self, student: PolicyActor) -> None:
         student.check_normaliser()
-        self._source = load_demonstrations(self._source, student.policy)
+        self._rows = load_demonstrations(self._source, student.policy)
 
     def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
-        actor, (observations, actions) = batch.actor, self._source
+        actor, (observations, actions) = batch.actor, self._rows
         rows = self._generator.integers(len(actions), size=batch.size)
         outputs = actor.outputs(actor.inputs(take_rows(observations, rows)))
         return actor.imitation_loss(outputs, actor.labels(actions[rows]))

@@ -10,8 +10,6 @@ from interference_sb3 import conventions
 from interference_sb3.transfer.actors import PolicyActor, QActor, actor_of
 from interference_sb3.transfer.demonstrations import chunks, load_demonstrations, load_observations
 
-_FEW_OBSERVATIONS = 100  # Statistics from fewer, as after a reset, have seen no training.
-
 
 def pretrain(
     model: BaseAlgorithm,
@@ -54,13 +52,10 @@ def pretrain(
 
 def _start_statistics(actor: PolicyActor, data: list[Any]) -> None:
     """A new `VecNormalize` would rescale the inputs at the first steps of RL, and undo the work."""
-    if actor.normaliser is None or not actor.normaliser.training:
-        return
-    by_key = actor.statistics
-    if all(part.count < _FEW_OBSERVATIONS for part in by_key.values()):
+    if actor.has_new_normaliser:
         for chunk in (chunk for observations in data for chunk in chunks(observations)):
             rows = conventions.fit(
                 "The data", "observations", chunk, actor.policy.observation_space
             )
-            for key, part in by_key.items():
+            for key, part in actor.statistics.items():
                 part.update(rows if key is None else rows[key])
