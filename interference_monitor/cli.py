@@ -72,7 +72,7 @@ def _study(options: argparse.Namespace) -> None:
         if options.spec not in built_in:
             raise ValueError(f"{path} is no file, and none of {', '.join(built_in)}.")
         path = built_in[options.spec]
-    sys.path.append(str(path.resolve().parent))  # for a trial or an environment beside the spec
+    sys.path.insert(0, str(path.resolve().parent))  # for a trial or an environment beside the spec
     outcome = run_study(
         read_spec(path, _DEFAULT_TRIAL),
         options.out.expanduser(),

@@ -47,7 +47,7 @@ label = "Mine"
 algorithm = "API"
 seeds = [7]
 [[cases]]
-timesteps = 5
+timesteps = 500
 grid.gamma = [0.9, 0.5]
 """
     settings = read(CLEAN + cases).settings
@@ -56,7 +56,7 @@ grid.gamma = [0.9, 0.5]
         "Mine, learning_rate=0.001, net_arch=[8]",
         [7],
     )
-    assert settings[-1].label == "timesteps=5, learning_rate=0.0003, net_arch=[16, 16], gamma=0.5"
+    assert settings[-1].label == "timesteps=500, learning_rate=0.0003, net_arch=[16, 16], gamma=0.5"
 
 
 @pytest.mark.parametrize(
@@ -113,8 +113,16 @@ def test_other_spellings_mean_the_same(read, variant):
         ("[grid]", "env_kwargs.gravty = 3\n[grid]", "gravty"),
         ("[grid]", "learning_rate = 0.1\n[grid]", "under both"),
         ("seeds = 2", "trial = 'nowhere:run'", "No module named 'nowhere'"),
+        ("seeds = 2", "trial = 'math'", "takes `seed` and `folder`"),
+        ("seeds = 2", "seeds = 2\nseeds = 3", "each key and each table once"),
+        ("policy_kwargs.net_arch", "net_arch", "Did you mean `policy_kwargs.net_arch`"),
+        ("[grid]", "monitor.blocks.a = ['nope']\n[grid]", "'nope' of block 'a' is unknown"),
+        ("[grid]", "batch_size = 0\n[grid]", "`batch_size` must be from 1"),
+        ("[grid]", "gamma = 99\n[grid]", "`gamma` must be from 0 to 1"),
+        ("[grid]", "evaluation.eval_freq = 1e5\n[grid]", "`eval_freq` must be from 0 to 10000"),
+        ("[grid]", "device = 'gpu'\n[grid]", "cannot be set up"),
     ],
-    ids=range(31),
+    ids=range(39),
 )
 def test_mistakes_are_named(read, old, new, message):
     with pytest.raises(ValueError, match=message):

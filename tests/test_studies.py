@@ -20,10 +20,11 @@ from interference_monitor import measures, read_record
 from interference_monitor.cli import main
 from interference_monitor.studies import mean, rank_correlation, read_spec
 from interference_monitor.studies.folder import Result, open_folder
-from interference_monitor.studies.report import write_page
+from interference_monitor.studies.report import read_results, write_page, write_table
 from interference_monitor.studies.workers import run_trial
 from interference_sb3 import FQI, ForgettingCallback, InterferenceCallback
 from interference_sb3.rollouts import evaluation_env
+from interference_sb3.studies.setups import Setup
 
 BIN = Path(sys.executable).parent
 WITH_TRIALS = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
@@ -179,6 +180,34 @@ def test_a_spec_may_grow_but_not_change(study):
     assert stored(study, 3, "[grid]\nx = [1, 2]") == 0
 
 
+def test_runs_that_have_no_result_bind_nobody(study):
+    stored(study, 1, "x = 1")
+    study.write(30, "[grid]\nx = [1, 30]")
+    spec = read_spec(study.spec, "")
+    with open_folder(study.out, spec) as folder:
+        folder.store(spec.settings[1], 0, Result("failed", error="No."), {})
+    assert stored(study, 1, "[grid]\nx = [1, 3]") == 1
+
+
+def test_an_edited_trial_does_not_mix_with_its_old_results(study, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    study.spec.write_text("trial = 'edited:run'\nseeds = 1\n[settings]\nstatus = 'on'")
+
+    def spec_with(body):
+        (tmp_path / "edited.py").write_text(f"def run(seed, folder, **settings):\n    {body}\n")
+        return read_spec(study.spec, "")
+
+    spec = spec_with("return {'status': 1234567}")
+    with open_folder(study.out, spec) as folder:
+        folder.store(spec.settings[0], 0, *run_trial(spec.trial, spec.settings[0].values, 0))
+        write_table(read_results(spec, folder), folder)
+    cells = [study.rows()[0][name] for name in ("status", "settings/status", "result/status")]
+    assert cells == ["finished", "on", "1234567.0"]
+    assert spec_with("return {'status': 1234567}  # a comment") == spec
+    with pytest.raises(ValueError, match="other code"), open_folder(study.out, spec_with("pass")):
+        pass
+
+
 def test_other_peoples_files_and_a_running_study_are_left_alone(study, tmp_path):
     study.write(1, "")
     spec = read_spec(study.spec, "")
@@ -225,6 +254,17 @@ def test_the_default_trial_runs_other_algorithms(algorithm, env):
     assert "interference.1.jsonl" in files
 
 
+def test_a_policy_that_turns_to_nan_has_diverged_not_failed():
+    values = {"algorithm": "PPO", "env": "CartPole-v1", "timesteps": 256, "n_steps": 64}
+    result, _ = run_trial("interference_sb3.studies:train", values | {"learning_rate": 1e30}, 0)
+    assert result.status == "diverged"
+
+
+def test_seeds_share_no_environments():
+    first, second = (Setup(n, env="CartPole-v1", timesteps=9, n_envs=3).model.env for n in (0, 1))
+    assert len(np.unique([*first.reset(), *second.reset()], axis=0)) == 6
+
+
 def test_without_chance_the_measure_is_the_true_change_for_fqi():
     values = {"env": "CliffWalking-v1", "algorithm": "FQI", "timesteps": 420}
     result, _ = run_trial("interference_sb3.studies:compare_with_truth", values, 0)
@@ -239,7 +279,7 @@ def test_the_page_correlates_the_settings_means(study):
         for x, setting in enumerate(spec.settings, start=1):
             figures = {"interference": 10.0**x, "forgetting": -x, "squared_td_error": errors[x - 1]}
             folder.store(setting, 0, Result("finished", figures), {})
-        page = write_page(spec, folder).read_text(encoding="utf-8")
+        page = write_page(spec, read_results(spec, folder), folder).read_text(encoding="utf-8")
     assert page.count("<td>-1.00 (-1.00 to -1.00)</td>") == 2
     assert "<svg" in page
 

@@ -10,6 +10,13 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 
+def check_trial(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The check of a trial that has no `check` attribute. With `**` it takes any further key."""
+    is_open = inspect.getfullargspec(function).varkw is not None
+    named = {n: x for n, x in given.items() if n in _parameters(function) or not is_open}
+    return {**given, **checked_arguments([function], named, reserved=("seed", "folder"))}
+
+
 def checked_arguments(
     functions: Iterable[Callable[..., Any]],
     given: Mapping[str, Any],
@@ -67,6 +74,8 @@ def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
         problem = error.errors()[0]["msg"].replace("Input", "It")
         if isinstance(value, list):
             problem += ". To try several values, put the key under [grid]"
+        elif error.errors()[0]["type"] == "list_type":
+            problem += ". Under [grid] that takes two pairs of brackets, as in [[64, 64]]"
         raise ValueError(f"`{name}` cannot be {value!r}. {problem}.") from None
     for before, after in zip(_items(value), _items(typed), strict=False):
         is_nan = isinstance(after, float) and math.isnan(after)

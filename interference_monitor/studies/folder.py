@@ -1,5 +1,6 @@
 """A study on disk. A run's folder appears whole or not at all, so a kill loses no finished run."""
 
+import itertools
 import json
 import re
 import shutil
@@ -28,21 +29,23 @@ class Result:
 
 
 class StudyFolder:
-    """Takes a spec that only adds settings or seeds to the stored one, and refuses any other."""
+    """Takes any spec that has every run whose result is stored, and refuses the others."""
 
     def __init__(self, path: Path, spec: Spec) -> None:
         self.path = path
-        self._names: dict[str, str] = {}
-        if (path / _MANIFEST).exists():
-            self._continue(spec)
+        self._names = self._stored_names(spec) if (path / _MANIFEST).exists() else {}
+        taken = [*self._names.values(), *(folder.name for folder in path.glob("runs/[0-9]*-*"))]
+        numbers = itertools.count(1 + max((int(n.partition("-")[0]) for n in taken), default=0))
         for setting in spec.settings:
-            slug = re.sub(r"[^\w=.+-]+", "_", setting.label, flags=re.ASCII)[:80].strip("_.")
-            self._names.setdefault(setting.identity, f"{len(self._names) + 1}-{slug}")
+            if setting.identity not in self._names:
+                slug = re.sub(r"[^\w=.+-]+", "_", setting.label, flags=re.ASCII)[:80].strip("_.")
+                self._names[setting.identity] = f"{next(numbers)}-{slug}"
         entries = [
             {"folder": self._names[s.identity], "values": s.values, "seeds": s.seeds}
             for s in spec.settings
         ]
-        manifest = {"format": FORMAT, "version": VERSION, "trial": spec.trial, "settings": entries}
+        manifest = {"format": FORMAT, "version": VERSION, "trial": spec.trial}
+        manifest |= {"code": spec.code, "settings": entries}
         (path / _UNFINISHED).mkdir(exist_ok=True)
         (path / _UNFINISHED / _MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
         (path / _UNFINISHED / _MANIFEST).replace(path / _MANIFEST)
@@ -54,13 +57,7 @@ class StudyFolder:
         return self.of_setting(setting) / f"seed-{seed}"
 
     def result(self, setting: Setting, seed: int) -> Result | None:
-        file = self.of_run(setting, seed) / _RESULT
-        try:
-            return Result(**json.loads(file.read_bytes())) if file.exists() else None
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"{file} is damaged ({error}). Delete it to repeat that run."
-            ) from None
+        return _read_result(self.of_run(setting, seed))
 
     def store(
         self, setting: Setting, seed: int, result: Result, files: Mapping[str, bytes]
@@ -74,26 +71,24 @@ class StudyFolder:
         shutil.rmtree(run, ignore_errors=True)  # a failed attempt
         unfinished.rename(run)
 
-    def _continue(self, spec: Spec) -> None:
-        file = self.path / _MANIFEST
-        try:
-            stored = json.loads(file.read_bytes())
-            if stored["version"] == VERSION:
-                self._names = {identity(s["values"]): s["folder"] for s in stored["settings"]}
-                change = _first_change(stored, spec)
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{file} cannot be read ({error!r}). Choose another --out.") from None
-        if stored["version"] != VERSION:
-            raise ValueError(
-                f"{file} has format {stored['version']}. Upgrade interference-monitor."
-            )
-        if change and any(self.path.glob(f"runs/*/*/{_RESULT}")):
-            raise ValueError(
-                f"{self.path} holds the results of another spec: {change}. A study can only gain "
-                "settings and seeds. Choose another --out."
-            )
-        if change:
-            self._names = {}
+    def _stored_names(self, spec: Spec) -> dict[str, str]:
+        stored = _read_manifest(self.path / _MANIFEST)
+        is_same_trial = (stored["trial"], stored.get("code")) == (spec.trial, spec.code)
+        seeds = {setting.identity: setting.seeds for setting in spec.settings}
+        for old in stored["settings"]:
+            kept = seeds.get(identity(old["values"]), []) if is_same_trial else []
+            runs = self.path / "runs" / old["folder"]
+            results = {n: _read_result(runs / f"seed-{n}") for n in {*old["seeds"]} - {*kept}}
+            if lost := sorted(n for n, r in results.items() if r and r.status != "failed"):
+                change = f"it also had the seeds {lost}" if kept else _changes(old["values"], spec)
+                if not is_same_trial:
+                    change = f"its trial was {stored['trial']}, with other code"
+                raise ValueError(
+                    f"{self.path} holds the results of another spec: {change}. A study can only "
+                    "gain settings and seeds. Choose another --out."
+                )
+        settings = stored["settings"] if is_same_trial else []
+        return {identity(old["values"]): old["folder"] for old in settings}
 
 
 @contextmanager
@@ -115,20 +110,30 @@ def open_folder(path: Path, spec: Spec) -> Iterator[StudyFolder]:
             shutil.rmtree(path / _UNFINISHED, ignore_errors=True)
 
 
-def _first_change(stored: dict[str, Any], spec: Spec) -> str | None:
-    if stored["trial"] != spec.trial:
-        return f"its trial was {stored['trial']}"
-    seeds = {setting.identity: setting.seeds for setting in spec.settings}
-    for old in stored["settings"]:
-        if identity(old["values"]) not in seeds:
-            changes = [_changes(old["values"], setting.values) for setting in spec.settings]
-            fewest = min(changes, key=len)
-            return ", ".join(fewest)
-        if lost := set(old["seeds"]) - set(seeds[identity(old["values"])]):
-            return f"it also had the seeds {sorted(lost)}"
-    return None
+def _read_manifest(file: Path) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(file.read_bytes())
+        version = stored["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} cannot be read ({error!r}). Choose another --out.") from None
+    if version != VERSION:
+        raise ValueError(f"{file} has the format {version}. Upgrade interference-monitor.")
+    return stored
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    names = [name for name in {**old, **new} if repr(old.get(name)) != repr(new.get(name))]
-    return [f"`{name}` was {old.get(name, 'not set')}" for name in names]
+def _read_result(run: Path) -> Result | None:
+    file = run / _RESULT
+    try:
+        return Result(**json.loads(file.read_bytes())) if file.exists() else None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} is damaged ({error}). Delete it to repeat that run.") from None
+
+
+def _changes(old: Mapping[str, Any], spec: Spec) -> str:
+    """From the nearest of the spec's settings."""
+    differences = [
+        [name for name in {**old, **new} if repr(old.get(name)) != repr(new.get(name))]
+        for new in (setting.values for setting in spec.settings)
+    ]
+    fewest = min(differences, key=len)
+    return ", ".join(f"`{name}` was {old.get(name, 'not set')}" for name in fewest)

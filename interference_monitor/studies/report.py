@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from interference_monitor.diagnosis import page, plots
 from interference_monitor.diagnosis.markup import Markup, note, table, tag
@@ -15,26 +16,38 @@ from interference_monitor.studies.folder import Result, StudyFolder
 from interference_monitor.studies.spec import Setting, Spec
 
 MAX_CURVES = 12
+_OWN_COLUMNS = ("setting", "seed", "status", "cpu_seconds")
 _LEADING = ("return", "forgetting", "interference")
-_Results = list[tuple[Setting, dict[int, Result]]]
+Results = list[tuple[Setting, dict[int, Result]]]
 
 
-def write_table(spec: Spec, folder: StudyFolder) -> None:
-    """A row per run that has ended."""
-    names = dict.fromkeys(name for setting in spec.settings for name in setting.values)
+def read_results(spec: Spec, folder: StudyFolder) -> Results:
+    return [
+        (setting, {seed: r for seed in setting.seeds if (r := folder.result(setting, seed))})
+        for setting in spec.settings
+    ]
+
+
+def write_table(results: Results, folder: StudyFolder) -> None:
+    """A row per run that has ended. A name that is taken gets a prefix."""
+    names = dict.fromkeys(name for setting, _ in results for name in setting.values)
+    columns = {name: f"settings/{name}" if name in _OWN_COLUMNS else name for name in names}
     rows = []
-    for setting, results in _results(spec, folder):
-        row = {"setting": setting.label} | {name: _cell(setting.values.get(name)) for name in names}
-        for seed, result in results.items():
+    for setting, runs in results:
+        values = {column: _cell(setting.values.get(name)) for name, column in columns.items()}
+        for seed, result in runs.items():
             seconds = None if result.cpu_seconds is None else round(result.cpu_seconds, 2)
-            run = row | {"seed": seed, "status": result.status, "cpu_seconds": seconds}
-            figures = {f"result/{n}" if n in run else n: x for n, x in result.figures.items()}
-            rows.append(run | {name: float(f"{x:.6g}") for name, x in figures.items()})
-    write_csv(folder.path / "results.csv", rows, ["setting", *names, "seed", "status"])
+            row: dict[str, object] = dict(
+                zip(_OWN_COLUMNS, (setting.label, seed, result.status, seconds), strict=True)
+            )
+            row |= values
+            rows.append(
+                row | {f"result/{n}" if n in row else n: x for n, x in result.figures.items()}
+            )
+    write_csv(folder.path / "results.csv", rows, _OWN_COLUMNS)
 
 
-def write_page(spec: Spec, folder: StudyFolder) -> Path:
-    results = _results(spec, folder)
+def write_page(spec: Spec, results: Results, folder: StudyFolder) -> Path:
     parts = [*_settings(results), *_correlations(results), *_failures(results)]
     if len(results) > MAX_CURVES:
         parts.append(
@@ -50,13 +63,6 @@ def write_page(spec: Spec, folder: StudyFolder) -> Path:
     return path
 
 
-def _results(spec: Spec, folder: StudyFolder) -> _Results:
-    return [
-        (setting, {seed: r for seed in setting.seeds if (r := folder.result(setting, seed))})
-        for setting in spec.settings
-    ]
-
-
 def _cell(value: object) -> object:
     return json.dumps(value) if isinstance(value, list | bool) else value
 
@@ -65,7 +71,7 @@ def _values(results: dict[int, Result], name: str) -> list[float]:
     return [result.figures[name] for result in results.values() if name in result.figures]
 
 
-def _settings(results: _Results) -> Iterator[Markup]:
+def _settings(results: Results) -> Iterator[Markup]:
     found = dict.fromkeys(n for _, runs in results for r in runs.values() for n in r.figures)
     leading = [name for name in _LEADING if name in found]
     others = [name for name in found if name not in leading]
@@ -86,21 +92,24 @@ def _settings(results: _Results) -> Iterator[Markup]:
 
     yield tag("h2", "Settings")
     yield note(
-        f"Means over seeds, diverged ones included, with 95% bootstrap intervals from "
-        f"{statistics.MIN_VALUES} seeds on. With fewer than ten seeds these are too narrow."
+        f"Means over the seeds that have the figure, diverged or not, with 95% bootstrap "
+        f"intervals from {statistics.MIN_VALUES} seeds on. With fewer than ten seeds these are too narrow."
     )
     yield of(leading or others)
     if leading and others:
         yield tag("details", [tag("summary", "Other figures"), of(others)])
 
 
-def _correlations(results: _Results) -> Iterator[Markup]:
+def _correlations(results: Results) -> Iterator[Markup]:
     """Neither figure has a scale that carries over between tasks, so each task stands alone."""
     names = ("interference", "forgetting", "squared_td_error")
     tasks: dict[str, list[list[float]]] = {}
+    left_out = 0
     for setting, runs in results:
-        if all(columns := [_values(runs, name) for name in names]):
-            point = [sum(values) / len(values) for values in columns]
+        whole = [r.figures for r in runs.values() if r.figures.keys() >= set(names)]
+        left_out += len(runs) - len(whole)
+        if whole:
+            point = [fmean(figures[name] for figures in whole) for name in names]
             tasks.setdefault(str(setting.values.get("env", "All settings")), []).append(point)
     columns_of = {
         task: list(zip(*points, strict=True))
@@ -110,7 +119,14 @@ def _correlations(results: _Results) -> Iterator[Markup]:
     if not columns_of:
         return
     yield tag("h2", "Interference and forgetting")
-    yield note("A point is a setting's mean. Intervals come from resampling the settings.")
+    yield note(
+        "A point is a setting's mean. Intervals come from resampling the settings, and are too "
+        "narrow with fewer than ten."
+    )
+    if left_out:
+        yield tag(
+            "p", f"Left out: {left_out} runs that lack a figure, as after an early divergence."
+        )
     yield table(
         ("Task", "Settings", "Rank correlation", "Allowing for the squared TD error"),
         [
@@ -126,7 +142,7 @@ def _correlations(results: _Results) -> Iterator[Markup]:
     yield Markup(plots.scatter({task: columns[:2] for task, columns in columns_of.items()}))
 
 
-def _failures(results: _Results) -> Iterator[Markup]:
+def _failures(results: Results) -> Iterator[Markup]:
     failed = [(s, seed, r) for s, runs in results for seed, r in runs.items() if r.error]
     if failed:
         yield tag("h2", "Failed runs")

@@ -1,5 +1,8 @@
 """A TOML file of settings and seeds, as a checked list of runs. See docs/studies.md."""
 
+import ast
+import hashlib
+import inspect
 import itertools
 import json
 import math
@@ -7,17 +10,24 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tomli
+from tqdm import tqdm
 
 from interference_monitor.settings import whole_number
-from interference_monitor.studies.arguments import checked_arguments, refuse_unknown
+from interference_monitor.studies.arguments import check_trial, refuse_unknown
 
 MAX_BYTES = 1_000_000
 MAX_RUNS = 20_000
 _DEFAULT_SEEDS = 3
+_TWICE = "Give each key and each table once."
+_SYNTAX = (
+    'Write `key = value`, with text in straight "quotes", `true` in lower case and numbers as '
+    "0.5 or 10_000."
+)
 _KEYS = ("title", "trial", "seeds", "settings", "grid", "cases")
 
 
@@ -39,6 +49,8 @@ class Spec:
     trial: str
     """`module:function`, called with `seed`, `folder` and a setting's values."""
     settings: list[Setting]
+    code: str | None = None
+    """A digest of the module of a user's own trial, which is part of what a run means."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +87,9 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for name, value in values.items():
         *path, last = name.split(".")
-        table = tables
+        table: Any = tables
         for part in path:
-            table = table.setdefault(part, {})
+            table = table.setdefault(part, {}) if isinstance(table, dict) else None
         if not isinstance(table, dict) or last in table:
             raise ValueError(f"`{name}` is given both as a table and as a value.")
         table[last] = value
@@ -103,10 +115,9 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ValueError("This is not UTF-8 text. Save it as UTF-8.") from None
     except tomli.TOMLDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1].strip()
-        raise ValueError(
-            f"Line {error.lineno} is not TOML ({error.msg}): {line[:200]!r}. Write `key = value`, "
-            'with text in straight "quotes", `true` in lower case and numbers as 0.5 or 10_000.'
-        ) from None
+        advice = _TWICE if "overwrite" in error.msg or "twice" in error.msg else _SYNTAX
+        problem = f"Line {error.lineno} is not TOML ({error.msg}): {line[:200]!r}."
+        raise ValueError(f"{problem} {advice}") from None
 
 
 def _interpret(document: dict[str, Any], stem: str, default_trial: str) -> Spec:
@@ -128,12 +139,16 @@ def _interpret(document: dict[str, Any], stem: str, default_trial: str) -> Spec:
     if both := sorted(fixed.keys() & grid.keys()):
         raise ValueError(f"`{both[0]}` stands under both [settings] and [grid].")
     trial = str(document.get("trial", default_trial))
-    settings = list(_settings(cases, fixed, _checker(trial)))
+    function = _function(trial)
+    checked = _settings(cases, fixed, getattr(function, "check", partial(check_trial, function)))
+    settings = list(tqdm(checked, "Checking", unit=" settings", delay=3, leave=False))
     for key in ("identity", "label"):
         repeated, count = Counter(getattr(s, key) for s in settings).most_common(1)[0]
         if count > 1:
             raise ValueError(f"The setting {repeated} comes {count} times.")
-    return Spec(str(document.get("title", stem)), trial, settings)
+    is_built_in = function.__module__.partition(".")[0] == default_trial.partition(".")[0]
+    code = None if is_built_in else _digest(function)
+    return Spec(str(document.get("title", stem)), trial, settings, code)
 
 
 def _table(document: dict[str, Any], name: str) -> dict[str, Any]:
@@ -165,14 +180,22 @@ def _seeds(given: Any) -> list[int]:
     return seeds
 
 
-def _checker(trial: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _function(trial: str) -> Any:
     try:
         function = pkgutil.resolve_name(trial)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f'`trial` must be "module:function", but {trial!r}: {error}') from None
-    return getattr(
-        function, "check", lambda v: checked_arguments([function], v, reserved=("seed", "folder"))
-    )
+        inspect.signature(function).bind_partial(seed=0, folder=None)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise ValueError(
+            f'`trial` must be "module:function", for a function that takes `seed` and `folder`. '
+            f"{trial!r} is not: {error}"
+        ) from None
+    return function
+
+
+def _digest(function: Any) -> str:
+    """Comments and layout do not count."""
+    source = ast.unparse(ast.parse(inspect.getsource(inspect.getmodule(function) or function)))
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def _settings(
@@ -181,7 +204,8 @@ def _settings(
     for case in cases:
         for point in itertools.product(*case.grid.values()):
             varied = dict(zip(case.grid, point, strict=True))
-            values = _dotted(fixed | case.own | varied)
+            given = _dotted(case.own | varied)
+            values = {n: x for n, x in fixed.items() if not _overlaps(n, given)} | given
             if "seed" in values:
                 raise ValueError("Give seeds as `seeds = 3` or `seeds = [0, 1, 2]`, at the top.")
             values = _dotted(check(nested(values)))
@@ -191,5 +215,10 @@ def _settings(
                 raise ValueError(f"Settings are numbers, text, lists and tables: {error}") from None
             named = _dotted(({} if case.label else case.own) | varied)
             parts = [f"{name.rpartition('.')[2]}={values.get(name)}" for name in named]
-            label = ", ".join(filter(None, [case.label, *parts])) or "all runs"
+            label = ", ".join(filter(None, [case.label, *parts])) or "defaults"
             yield Setting(label, values, case.seeds)
+
+
+def _overlaps(name: str, others: Mapping[str, Any]) -> bool:
+    """Whether one of them is a table around `name`, or lies inside it."""
+    return any(other.startswith(f"{name}.") or name.startswith(f"{other}.") for other in others)

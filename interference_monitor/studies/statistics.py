@@ -25,8 +25,14 @@ class Estimate(NamedTuple):
         """
         >>> f"{Estimate(2, 1.5, 3):.1f}", f"{Estimate(2)}", f"{Estimate(math.nan)}"
         ('2.0 (1.5 to 3.0)', '2', 'not measured')
+        >>> f"{Estimate(-499.83, -500, -499.6)}", f"{Estimate(1234.5)}"
+        ('-499.8 (-500 to -499.6)', '1234')
         """
-        value, low, high = (f"{number:{spec or '.3g'}}" for number in self)
+        size, width = abs(self.value), self.high - self.low
+        digits = len(f"{size:.0f}") if size < 1e6 else 0
+        if 0 < width < size:  # Enough to tell the ends apart.
+            digits = max(digits, min(math.ceil(math.log10(size / width)), 8))
+        value, low, high = (f"{number:{spec or f'.{max(digits, 3)}g'}}" for number in self)
         if math.isnan(self.value):
             return "not measured"
         return value if math.isnan(self.low) else f"{value} ({low} to {high})"

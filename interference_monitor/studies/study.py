@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from interference_monitor.studies.folder import StudyFolder, open_folder
-from interference_monitor.studies.report import write_page, write_table
+from interference_monitor.studies.report import read_results, write_page, write_table
 from interference_monitor.studies.spec import Setting, Spec
 from interference_monitor.studies.workers import run_all
 
@@ -47,15 +47,18 @@ def run_study(
             if missing:
                 _run(spec, folder, missing, len(runs), scheduler, workers)
         finally:  # An interrupted study has a table too.
-            write_table(spec, folder)
-        statuses = (result.status for run in runs if (result := folder.result(*run)))
-        return Outcome(write_page(spec, folder), Counter(statuses))
+            ended = read_results(spec, folder)
+            write_table(ended, folder)
+        statuses: Counter[str] = Counter(
+            result.status for _, runs in ended for result in runs.values()
+        )
+        return Outcome(write_page(spec, ended, folder), statuses)
 
 
 def _seed_by_seed(spec: Spec) -> list[tuple[Setting, int]]:
     """In this order, a study that is stopped early has treated all settings alike."""
-    runs = [(setting, seed) for setting in spec.settings for seed in setting.seeds]
-    return sorted(runs, key=lambda run: run[0].seeds.index(run[1]))
+    rounds = range(max(len(setting.seeds) for setting in spec.settings))
+    return [(s, s.seeds[n]) for n in rounds for s in spec.settings if n < len(s.seeds)]
 
 
 def _run(
@@ -72,6 +75,6 @@ def _run(
         for setting, seed, result, files in ended:
             folder.store(setting, seed, result, files)
             if result.status != "finished":
-                cause = f": {result.error.strip().splitlines()[-1]}" if result.error else ""
+                cause = f": {result.error.splitlines()[0]}" if result.error else ""
                 bar.write(f"{setting.label}, seed {seed} {result.status}{cause}")
             bar.update()

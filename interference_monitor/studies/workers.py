@@ -30,6 +30,7 @@ _QUIET_LOCAL_WORKERS = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.tick.limit": "1h",
     "distributed.worker.profile.enabled": False,
+    "distributed.worker.preload": ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],
     "distributed.worker.daemon": False,  # so that a trial may start processes
     # Dask's default makes glibc hand every large tensor back to the system.
     "distributed.nanny.pre-spawn-environ": {
@@ -56,8 +57,9 @@ def run_trial(trial: str, values: dict[str, Any], seed: int) -> tuple[Result, di
             result = Result(
                 "diverged" if diverged else "finished", finite, time.thread_time() - began
             )
-        except (Exception, SystemExit):
-            result = Result("failed", {}, time.thread_time() - began, traceback.format_exc())
+        except (Exception, SystemExit) as error:
+            story = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+            result = Result("failed", {}, time.thread_time() - began, story)
         files = (file for file in folder.rglob("*") if file.is_file())
         return result, {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 
 import interference_sb3
 from interference_monitor import Transitions, measures
+from interference_monitor.studies import check_trial
 from interference_sb3.callbacks import InterferenceCallback
 
 ROWS = 500
@@ -101,3 +102,15 @@ def _correlation(first: Any, second: Any) -> float | None:
     """There is none where one side is constant, as when no iteration did any harm."""
     is_constant = np.ptp(first) == 0 or np.ptp(second) == 0
     return None if is_constant else float(spearmanr(first, second).statistic)
+
+
+def _check(given: dict[str, Any]) -> dict[str, Any]:
+    values = check_trial(compare_with_truth, given)
+    try:
+        _Tables(gymnasium.make(values["env"], **values.get("env_kwargs", {})).unwrapped)
+    except (gymnasium.error.Error, AttributeError, TypeError) as error:
+        raise ValueError(f"`env` must be a toy-text task with a table `P`: {error}") from error
+    return values
+
+
+compare_with_truth.check = _check  # type: ignore[attr-defined]

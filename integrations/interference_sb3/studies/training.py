@@ -1,163 +1,49 @@
 """The default trial: train one SB3 model, and score the late part of its run."""
 
-import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import gymnasium
 import numpy as np
-from pydantic import Field
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import configure
-from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.common.logger import Logger, configure
 
-import interference_sb3
 from interference_monitor import History, measures
 from interference_monitor.diagnosis import summarise
-from interference_monitor.studies import checked_arguments
-from interference_sb3.callbacks import InterferenceCallback
-from interference_sb3.forgetting import ForgettingCallback
-from interference_sb3.learners import learner_for
-from interference_sb3.rollouts import evaluation_env
-
-EVALUATIONS = 50
-_EPISODES = 10
-_ALGORITHMS = ("interference_sb3", "stable_baselines3")
-_CLASS_OPTIONS = {
-    "activation_fn": ("torch.nn",),
-    "optimizer_class": ("torch.optim",),
-    "features_extractor_class": ("interference_sb3", "stable_baselines3.common.torch_layers"),
-}
-_GIVEN_BY_THE_ALGORITHM = ("observation_space", "action_space", "lr_schedule")
+from interference_sb3.studies.setups import Setup, typed_settings
 
 
-def train(
-    *,
-    seed: int,
-    folder: Path,
-    env: str,
-    timesteps: Annotated[int, Field(gt=0)],
-    algorithm: str = "DQN",
-    policy: str = "MlpPolicy",
-    n_envs: Annotated[int, Field(gt=0, le=4_096)] = 1,
-    env_kwargs: dict[str, Any] | None = None,
-    recipe: Literal["default", "paper", "both"] = "default",
-    monitor: dict[str, Any] | None = None,
-    evaluation: dict[str, Any] | None = None,
-    scored_share: Annotated[float, Field(gt=0, le=1)] = 0.5,
-    **hyperparameters: Any,
-) -> dict[str, Any]:
+def train(*, seed: int, folder: Path, **settings: Any) -> dict[str, Any]:
     """See docs/studies.md for the settings and the figures."""
-    model = _model(algorithm, policy, env, n_envs, env_kwargs or {}, hyperparameters, seed)
-    monitors = _monitors(recipe, monitor or {})
-    options = {"eval_freq": max(timesteps // EVALUATIONS, 1), "n_eval_episodes": _EPISODES}
-    options |= evaluation or {}
-    eval_env = evaluation_env(env, options["n_eval_episodes"], **env_kwargs or {})
-    greedy = ForgettingCallback(eval_env, **options)  # type: ignore[arg-type]
-    model.set_logger(configure(str(folder), ["tensorboard"]))
+    setup = Setup(seed, **settings)
+    monitor = setup.monitors[""]
     try:
-        model.learn(timesteps, callback=[*monitors.values(), greedy], log_interval=100)
-    finally:
-        for resource in (*monitors.values(), model.logger, model.env, eval_env):
-            resource.close()
-    start = round(timesteps * (1 - scored_share))
-    figures = _performance(greedy.history.since(start))
-    for prefix, callback in monitors.items():
-        figures |= {prefix + n: x for n, x in _harm(callback.history.since(start)).items()}
-    return figures | {"diverged": monitors[""].history.info.diverged}
+        setup.learn(setup.timesteps, configure(str(folder), ["tensorboard"]))
+    except (ValueError, RuntimeError):
+        if not monitor.history.info.diverged:  # A policy that holds NaN ends its run itself.
+            raise
+    figures = _performance(setup.greedy.history.since(setup.scored_from))
+    for prefix, callback in setup.monitors.items():
+        harm = _harm(callback.history.since(setup.scored_from))
+        figures |= {prefix + name: value for name, value in harm.items()}
+    return figures | {"diverged": monitor.history.info.diverged}
 
 
-def check(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in their proper types. Building the model shows what the types cannot."""
-    algorithm = _class("algorithm", given.get("algorithm", "DQN"), _ALGORITHMS)
-    if not issubclass(algorithm, BaseAlgorithm):
-        raise ValueError(f"`algorithm` must name an SB3 algorithm, but is {algorithm.__name__}.")
-    is_ours = issubclass(algorithm, interference_sb3.DQN)  # whose constructors pass all on
-    functions = [train, interference_sb3.DQN if is_ours else algorithm]
-    values = checked_arguments(functions, given, reserved=("seed", "folder", "tensorboard_log"))
-    policy = values.get("policy", "MlpPolicy")
-    if policy not in algorithm.policy_aliases:
-        raise ValueError(
-            f"`policy` must be one of {list(algorithm.policy_aliases)}, not {policy!r}."
-        )
-    if "policy_kwargs" in values:
-        values["policy_kwargs"] = _checked_policy_kwargs(
-            algorithm.policy_aliases[policy], values["policy_kwargs"]
-        )
-    for name, cls in (("monitor", InterferenceCallback), ("evaluation", ForgettingCallback)):
-        if name in values:
-            values[name] = checked_arguments([cls], values[name], f"{name}.", ("eval_env", "name"))
-    hyperparameters = {name: x for name, x in values.items() if name not in train.__annotations__}
-    env, env_kwargs = values["env"], values.get("env_kwargs", {})
+def _check(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in their proper types. Starting the run shows what the types cannot."""
+    values = typed_settings(given)
+    refusals = AssertionError, ImportError, MemoryError, RuntimeError, TypeError
     try:
-        name, n_envs = values.get("algorithm", "DQN"), values.get("n_envs", 1)
-        model = _model(name, policy, env, n_envs, env_kwargs, hyperparameters, seed=0)
-        learner_for(model)
-        model.policy.set_training_mode(True)  # refuses a policy that this algorithm cannot train
-        _monitors(values.get("recipe", "default"), values.get("monitor", {}))
-        ForgettingCallback(model.env, **values.get("evaluation", {}))
-        model.env.close()
-    except (gymnasium.error.Error, AssertionError, TypeError, ImportError, MemoryError) as error:
-        raise ValueError(f"{algorithm.__name__} cannot be set up on {env}: {error}") from error
+        setup = Setup(0, **values)
+        setup.model.policy.set_training_mode(True)  # refuses a policy that it cannot train
+        setup.learn(0, Logger(None, []))
+    except (gymnasium.error.Error, *refusals) as error:
+        algorithm = values.get("algorithm", "DQN")
+        raise ValueError(f"{algorithm} cannot be set up on {values['env']}: {error}") from error
     return values
 
 
-train.check = check  # type: ignore[attr-defined]
-
-
-def _checked_policy_kwargs(policy: Any, given: dict[str, Any]) -> dict[str, Any]:
-    rule = getattr(policy, "rule_class", None)
-    functions = [rule, DQNPolicy] if rule else [policy]
-    names = {name: given[name] for name in _CLASS_OPTIONS if name in given}
-    options = _with_classes(given)
-    return checked_arguments(functions, options, "policy_kwargs.", _GIVEN_BY_THE_ALGORITHM) | names
-
-
-def _with_classes(options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _class(name, value, _CLASS_OPTIONS[name]) if name in _CLASS_OPTIONS else value
-        for name, value in options.items()
-    }
-
-
-def _class(option: str, name: Any, modules: tuple[str, ...]) -> Any:
-    """`name` is "module:Class", or a class of one of `modules`."""
-    for path in [str(name)] if ":" in str(name) else [f"{module}:{name}" for module in modules]:
-        try:
-            found = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError, ValueError):
-            continue
-        if isinstance(found, type):
-            return found
-    raise ValueError(
-        f'`{option}` must be "module:Class" or a class of {" or ".join(modules)}, but is {name!r}.'
-    )
-
-
-def _model(
-    algorithm: str,
-    policy: str,
-    env: str,
-    n_envs: int,
-    env_kwargs: dict[str, Any],
-    hyperparameters: dict[str, Any],
-    seed: int,
-) -> Any:
-    options: dict[str, Any] = {"device": "cpu"} | hyperparameters
-    options["policy_kwargs"] = _with_classes(options.get("policy_kwargs", {}))
-    if isinstance(options.get("train_freq"), list):
-        options["train_freq"] = tuple(options["train_freq"])
-    envs = make_vec_env(lambda: gymnasium.make(env, **env_kwargs), n_envs)
-    return _class("algorithm", algorithm, _ALGORITHMS)(policy, envs, seed=seed, **options)
-
-
-def _monitors(recipe: str, options: dict[str, Any]) -> dict[str, InterferenceCallback]:
-    """By the prefix of their figures."""
-    make = InterferenceCallback if recipe == "default" else InterferenceCallback.paper
-    beside = {"default/": InterferenceCallback(name="default")} if recipe == "both" else {}
-    return {"": make(**options), **beside}
+train.check = _check  # type: ignore[attr-defined]
 
 
 def _performance(history: History) -> dict[str, Any]:
