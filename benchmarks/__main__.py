@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from benchmarks import (
     algorithms,
+    claims,
     cost,
     findings,
     growth,
     learning,
+    pointwise,
     precision,
     report,
+    scaling,
     transfer,
     transfer_cost,
 )
@@ -30,6 +33,9 @@ PARTS = {
     "pretraining": transfer.pretraining,
     "heat": transfer.heat,
     "transfer-cost": transfer_cost.run,
+    "scaling": scaling.run,
+    "claims": claims.run,
+    "pointwise": pointwise.run,
 }
 
 if __name__ == "__main__":

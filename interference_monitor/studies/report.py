@@ -92,8 +92,8 @@ def _settings(results: Results) -> Iterator[Markup]:
 
     yield tag("h2", "Settings")
     yield note(
-        f"Means over the seeds that have the figure, diverged or not, with 95% bootstrap "
-        f"intervals from {statistics.MIN_VALUES} seeds on. With fewer than ten seeds these are too narrow."
+        "Means over the seeds that have the figure, diverged or not, with 95% bootstrap intervals "
+        f"from {statistics.MIN_VALUES} seeds on. With fewer than ten seeds these are too narrow."
     )
     yield of(leading or others)
     if leading and others:
