@@ -71,7 +71,7 @@ def _functions(scale: float) -> None:
 
     def row(name: str, size: str, call: Any, baseline: str, bare: Any, rounds: int) -> None:
         ours, theirs = _medians([call, bare], max(1, round(rounds * scale)))
-        tables.row(name, size, f"{1e3 * ours:.3g}", baseline, f"{ours / theirs:.2f}")
+        tables.row(name, size, f"{1e3 * ours:,.1f}", baseline, f"{ours / theirs:.2f}")
 
     for width in (256, 820):
         options = {"policy_kwargs": {"net_arch": [width, width]}, "device": "cpu"}

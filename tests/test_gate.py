@@ -63,7 +63,8 @@ def test_the_toy_problem_converges_only_when_gated(mode, end):
 @given(st.sampled_from(MODES), st.integers(0, 1_000))
 def test_supervised_gradients_follow_the_formula(mode, seed):
     torch.manual_seed(seed)
-    trunk, heads = nn.Linear(3, 4), [nn.Linear(4, 1), nn.Linear(4, 1)]
+    width = (4, 4_000)[seed % 3 == 0]
+    trunk, heads = nn.Linear(3, width), [nn.Linear(width, 1), nn.Linear(width, 1)]
     features = trunk(torch.randn(6, 3)).tanh()
     losses = [(head(features) - torch.randn(6, 1)).square().mean() for head in heads]
     shared, own = [], []

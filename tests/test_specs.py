@@ -63,13 +63,14 @@ grid.gamma = [0.9, 0.5]
     "variant",
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
         CLEAN.replace("10000", "1e4").replace("0.001", "1e-3"),
         CLEAN.replace("10000", '"10000"').replace("0.0003", "'3e-4'"),
         CLEAN.replace("seeds = 2", "") + "seeds = [0, 1,]  # größer\n",
         CLEAN.replace("policy_kwargs.", "[grid.policy_kwargs]\n\t"),
         CLEAN.replace("policy_kwargs.net_arch", '"policy_kwargs.net_arch"'),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_other_spellings_mean_the_same(read, variant):
     assert read(variant) == read(CLEAN)

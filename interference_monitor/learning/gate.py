@@ -8,6 +8,8 @@ import torch
 
 GateMode: TypeAlias = Literal["unweighted", "weighted", "always"]
 
+_LARGE = 10_000  # Copying a gradient of more numbers costs more than three calls of its own.
+
 
 class CosineGate:
     """Lets an auxiliary gradient reach shared parameters only while it agrees with the main one.
@@ -116,10 +118,24 @@ def _cosine_and_norm(
     main: list[torch.Tensor], auxiliary: list[torch.Tensor]
 ) -> tuple[float | None, float]:
     """The norm is the auxiliary gradient's."""
-    dense = [part.to_dense() if part.is_sparse else part for part in (*main, *auxiliary)]
-    joined = torch._C._nn.flatten_dense_tensors(dense)
-    first, second = (joined.float() if joined.itemsize < 4 else joined).chunk(2)
-    product, squared = first.dot(second).item(), second.dot(second).item()
-    lengths = math.sqrt(first.dot(first).item() * squared)
+    pairs: list[tuple[torch.Tensor, ...]] = []
+    small = []
+    for first, second in zip(main, auxiliary, strict=True):
+        if first.is_sparse or second.is_sparse:
+            first, second = first.to_dense(), second.to_dense()
+        if first.numel() > _LARGE:
+            pairs.append((first.flatten(), second.flatten()))
+        else:
+            small.append((first, second))
+    if small:
+        pairs.append(tuple(map(torch._C._nn.flatten_dense_tensors, zip(*small, strict=True))))
+    product = main_squared = squared = 0.0
+    for first, second in pairs:
+        if first.itemsize < 4:
+            first, second = first.float(), second.float()
+        product += first.dot(second).item()
+        main_squared += first.dot(first).item()
+        squared += second.dot(second).item()
+    lengths = math.sqrt(main_squared * squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if 0 < lengths < math.inf else None
     return cosine, math.sqrt(squared)

@@ -105,12 +105,10 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
+    if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"A spec may have at most {MAX_BYTES:,} bytes.")
     try:
-        return tomli.loads(content.decode("utf-8-sig"))
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError("This is not UTF-8 text. Save it as UTF-8.") from None
     except tomli.TOMLDecodeError as error:
