@@ -17,6 +17,7 @@ from torch import nn
 
 from environments import OBSERVATIONS, Noise
 from interference_monitor import transfer
+from interference_monitor.transfer.centring import centred
 from interference_sb3 import API, pretrain, random_observations
 from runs import NoisyExtractor, changed, fingerprint, random_transitions, small, weights
 
@@ -145,6 +146,23 @@ def test_unlabelled_rows_keep_in_the_features_what_the_labels_ignore():
         features = network[:2](torch.tensor(rows)).detach().numpy()
         errors.append(np.square(features @ np.linalg.lstsq(features, rows, None)[0] - rows).mean())
     assert errors[1] < errors[0] / 3
+
+
+def test_a_faint_dot_on_a_constant_background_is_found():
+    generator = np.random.default_rng(0)
+    frames = np.tile(generator.uniform(0.3, 1, (1, 1, 8, 8)), (400, 1, 1, 1))
+    places = generator.integers(8, size=(2, 400))
+    frames[np.arange(400), 0, places[0], places[1]] += 0.05
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(256, 16), nn.ReLU()
+    network, inputs = nn.Sequential(*layers, nn.Linear(16, 2)), torch.tensor(frames).float()
+    before = network(inputs)
+    with centred(network, lambda: network(inputs)):
+        torch.testing.assert_close(network(inputs), before)
+    torch.testing.assert_close(network(inputs), before)
+
+    transfer.pretrain(network, frames, places[0] // 4, progress=False, epochs=15)
+    assert (network(inputs).argmax(dim=1).numpy() == places[0] // 4).mean() > 0.95
 
 
 def test_balancing_gives_a_rare_action_its_share():

@@ -3,7 +3,9 @@
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,13 @@ from tqdm.auto import tqdm
 from interference_monitor.randomness import private_rngs
 from interference_monitor.settings import whole_number
 from interference_monitor.transfer.actor import Actor, evaluating
+from interference_monitor.transfer.centring import centred, is_mostly_constant
 from interference_monitor.transfer.reconstruction import Reconstruction
 from interference_monitor.transitions import map_observations
 
 MIN_STEPS = 20
 _LONGEST_STRETCH = 100
+_SMALLEST_CENTRED_BATCH = 8
 _PASS_ROWS = 256
 
 
@@ -100,14 +104,14 @@ def pretrain(
         kept, best, best_score = 0, original, (-math.inf, -math.inf)
         steps = max(MIN_STEPS, -(-len(lesson.training) // batch_size))
         try:
-            with tqdm(total=epochs * steps, desc="Pre-training", disable=not progress) as bar:
+            bar = tqdm(total=epochs * steps, desc="Pre-training", disable=not progress)
+            with bar:
                 while len(rows) < min(epochs, kept + patience):
-                    actor.network.train()
                     losses = []
-                    for batch in lesson.batches(steps, batch_size):
-                        losses.append(lesson.step(optimizer, batch, reconstruction_weight))
-                        bar.update()
-                    actor.network.eval()
+                    with lesson.epoch(batch_size):
+                        for batch in lesson.batches(steps, batch_size):
+                            losses.append(lesson.step(optimizer, batch, reconstruction_weight))
+                            bar.update()
                     loss, (held_out, accuracy) = (
                         torch.stack(losses).mean().item(),
                         lesson.validate(),
@@ -165,6 +169,8 @@ class _Lesson:
         self._actor, self._observations, self._actions = actor, observations, actions
         self.training, self.held_out = _split(len(actions), validation)
         self._chances = _balancing(actions[self.training]) if balanced else None
+        self._sample = self._inputs(self.training[:: -(-len(self.training) // _PASS_ROWS)])
+        self._needs_centring = is_mostly_constant(actor.as_seen(self._sample))
         self._unlabelled, self._reconstruction = unlabelled, None
         if unlabelled is not None:
             if not count_rows(unlabelled):
@@ -180,6 +186,15 @@ class _Lesson:
     def parameters(self) -> Iterator[nn.Parameter]:
         yield from self._actor.network.parameters()
         yield from self._reconstruction.parameters() if self._reconstruction else ()
+
+    @contextmanager
+    def epoch(self, batch_size: int) -> Iterator[None]:
+        network, sample_pass = self._actor.network, partial(self._actor.outputs, self._sample)
+        is_centred = self._needs_centring and batch_size >= _SMALLEST_CENTRED_BATCH
+        with centred(network, sample_pass) if is_centred else nullcontext():
+            network.train()
+            yield
+            network.eval()
 
     def batches(self, steps: int, size: int) -> np.ndarray:
         if self._chances is not None:
