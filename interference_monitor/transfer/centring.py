@@ -25,7 +25,7 @@ def is_mostly_constant(sample: Inputs) -> bool:
 
 @contextmanager
 def centred(network: nn.Module, sample_pass: Callable[[], object]) -> Iterator[None]:
-    """Inside, a layer gives Wx − mean(Wx) + b. On the sample, entering and leaving change nothing."""
+    """Inside, layers give Wx − mean(Wx) + b. Entering and leaving keep the sample's outputs."""
     with torch.no_grad(), _hooked(network, bias_gains=1):
         sample_pass()
     with _hooked(network, bias_gains=0):
