@@ -128,7 +128,8 @@ def _cosine_and_norm(
         else:
             small.append((first, second))
     if small:
-        pairs.append(tuple(map(torch._C._nn.flatten_dense_tensors, zip(*small, strict=True))))
+        join = torch._C._nn.flatten_dense_tensors  # one call, where `cat` needs one for each view
+        pairs.append(tuple(join(list(parts)) for parts in zip(*small, strict=True)))
     product = main_squared = squared = 0.0
     for first, second in pairs:
         if first.itemsize < 4:
