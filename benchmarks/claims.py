@@ -61,11 +61,13 @@ def _save(figure: Figure, name: str) -> None:
 def _correlation(runs: pd.DataFrame) -> None:
     columns = "Rank correlation", "Allowing for the TD error", "The TD error alone"
     tables.header("Interference and forgetting", "Task", "Algorithm", *columns)
-    figure, axes = _figure(4)
-    for axis, (env, algorithm, points) in zip(axes, _panels(runs), strict=True):
+    for env, algorithm, points in _panels(runs) + _panels(runs.assign(algorithm="both")):
         x, y, error = (points[n] for n in ("interference", "forgetting", "squared_td_error"))
         found = rank_correlation(x, y), rank_correlation(x, y, error), rank_correlation(error, y)
         tables.row(env, algorithm, *(f"{estimate:.2f}" for estimate in found))
+    figure, axes = _figure(4)
+    for axis, (env, algorithm, points) in zip(axes, _panels(runs), strict=True):
+        x, y = points["interference"], points["forgetting"]
         for tiles, label in ((0, "states"), (1, "tiles")):
             axis.scatter(x[points["tiles"] == tiles], y[points["tiles"] == tiles], label=label)
         axis.set(title=f"{algorithm}, {env}", xscale="log", xlabel="Interference")
@@ -166,13 +168,13 @@ def _accuracy(runs: pd.DataFrame) -> None:
 
 
 def _estimator(runs: pd.DataFrame) -> None:
-    columns = "Rank correlation", "Default over paper's", "Default with forgetting"
+    columns = "Rank correlation", "Default over paper's", "The same for the plain mean"
     tables.header("The default against the paper's recipe", "Task", "Algorithm", *columns)
     figure, axes = _figure(4)
     for axis, (env, algorithm, points) in zip(axes, _panels(runs), strict=True):
         paper, default = points["interference"], points["default/interference"]
         found = rank_correlation(paper, default), _geometric(default / paper)
-        found += (rank_correlation(default, points["forgetting"]),)
+        found += (_geometric(points["default/mean_interference"] / points["mean_interference"]),)
         tables.row(env, algorithm, *(f"{estimate:.2f}" for estimate in found))
         ends = 10 ** np.floor(np.log10(default.min())), 10 ** np.ceil(np.log10(paper.max()))
         axis.plot(ends, ends, color="grey", linestyle=":")

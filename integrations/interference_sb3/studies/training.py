@@ -16,17 +16,20 @@ from interference_sb3.studies.setups import Setup, typed_settings
 def train(*, seed: int, folder: Path, **settings: Any) -> dict[str, Any]:
     """See docs/studies.md for the settings and the figures."""
     setup = Setup(seed, **settings)
-    monitor = setup.monitors[""]
+
+    def has_diverged() -> bool:
+        return any(monitor.history.info.diverged for monitor in setup.monitors.values())
+
     try:
         setup.learn(setup.timesteps, configure(str(folder), ["tensorboard"]))
     except (ValueError, RuntimeError):
-        if not monitor.history.info.diverged:  # A policy that holds NaN ends its run itself.
+        if not has_diverged():  # A policy that holds NaN ends its run itself.
             raise
     figures = _performance(setup.greedy.history.since(setup.scored_from))
     for prefix, callback in setup.monitors.items():
         harm = _harm(callback.history.since(setup.scored_from))
         figures |= {prefix + name: value for name, value in harm.items()}
-    return figures | {"diverged": monitor.history.info.diverged}
+    return figures | {"diverged": has_diverged()}
 
 
 def _check(given: Mapping[str, Any]) -> dict[str, Any]:
