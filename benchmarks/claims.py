@@ -163,7 +163,7 @@ def _accuracy(runs: pd.DataFrame) -> None:
         labels = [f"{algorithm}\n{env.partition('-')[0]}" for env, algorithm in groups]
         _dots(axis, labels, [group[name] for group in groups.values()])
         axis.axhline(0, color="grey", linestyle=":")
-        axis.set(title=title, ylim=(-1, 1), ylabel="Rank correlation with the truth")
+        axis.set(title=title, ylim=(-1.05, 1.05), ylabel="Rank correlation with the truth")
     _save(figure, "accuracy")
 
 
