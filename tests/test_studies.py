@@ -180,6 +180,22 @@ def test_a_spec_may_grow_but_not_change(study):
     assert stored(study, 3, "[grid]\nx = [1, 2]") == 0
 
 
+def test_a_folder_of_format_1_opens(study):
+    run = study.out / "runs" / "1-old" / "seed-0"
+    run.mkdir(parents=True)
+    (run / "result.json").write_text(
+        '{"status": "finished", "figures": {"return": 7.5}, "cpu_seconds": 1.0, "error": null}'
+    )
+    (study.out / "study.json").write_text(
+        '{"format": "interference-monitor study", "version": 1, "code": null, "settings": '
+        '[{"folder": "1-old", "values": {"env": "CartPole-v1", "timesteps": 100}, "seeds": [0]}], '
+        '"trial": "interference_sb3.studies:train"}'
+    )
+    study.spec.write_text("seeds = 1\n[settings]\ntimesteps = 100\nenv = 'CartPole-v1'")
+    main(study.arguments)
+    assert [(row["return"], row["cpu_seconds"]) for row in study.rows()] == [("7.5", "1.0")]
+
+
 def test_runs_that_have_no_result_bind_nobody(study):
     stored(study, 1, "x = 1")
     study.write(30, "[grid]\nx = [1, 30]")

@@ -112,11 +112,9 @@ def pretrain(
                         for batch in lesson.batches(steps, batch_size):
                             losses.append(lesson.step(optimizer, batch, reconstruction_weight))
                             bar.update()
-                    loss, (held_out, accuracy) = (
-                        torch.stack(losses).mean().item(),
-                        lesson.validate(),
-                    )
-                    if not math.isfinite(loss):
+                    loss = torch.stack(losses).mean().item()
+                    held_out, accuracy = lesson.validate()
+                    if not (math.isfinite(loss) and all(p.isfinite().all() for p in parameters)):
                         raise ValueError("Pre-training diverged. Lower `learning_rate`.")
                     rows.append((loss, held_out, accuracy))
                     bar.set_postfix(loss=loss, validation_loss=held_out, refresh=False)
