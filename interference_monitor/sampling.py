@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from interference_monitor.measures import TAIL_ONE_IN
+from interference_monitor.measures import TAIL_ONE_IN, pointwise_interference, tail_mean
 
 _MAX_GROUPS = 16
 
@@ -58,3 +58,21 @@ class UpdateSample:
         student = np.where(groups > 4, (groups - 1) / np.maximum(groups - 3, 1), 3)  # t's variance
         variance = student * self._unmeasured * (groups - 1) / groups * squares
         return np.where((groups == 1) & (self._unmeasured > 0), np.nan, variance)
+
+
+def tail_across(tails: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> float:
+    """The tail mean of the iterations' `tails`, each estimated from the next `counts` `rows`.
+
+    The worst of noisy estimates are partly noise. So each is first drawn towards their mean, until
+    their spread is the part that two halves of the sample agree on.
+    """
+    starts, finite = np.cumsum(counts) - counts, ~np.isnan(tails)
+    unmeasured = 1 - counts / np.add.reduceat(rows["one_in"], starts, dtype=np.int64)
+    harm = pointwise_interference(rows["blocks"].sum(axis=1))
+    is_odd_run = np.cumsum(np.diff(rows["update"], prepend=0) > 1) % 2 == 1
+    halves = np.fmax.reduceat(np.where([is_odd_run, ~is_odd_run], harm, np.nan), starts, axis=1)
+    odd, even = np.where(np.isnan(halves), halves[::-1], halves)[:, finite]
+    noise, spread = np.var(odd - even), np.var(odd + even)  # Rulon's split-half reliability
+    noise_share = unmeasured[finite] * (min(noise / spread, 1) if spread else 0)
+    tails = tails[finite]
+    return tail_mean(tails - (tails - tails.mean()) * (1 - np.sqrt(1 - noise_share)))

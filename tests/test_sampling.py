@@ -170,14 +170,25 @@ def test_history_takes_at_most_64_bytes_an_update():
     assert callback.history.nbytes <= 64 * callback.summary().measured
 
 
+def across_iterations(harm, one_in, seed=0):
+    rows = np.zeros(len(harm), row_type(1))
+    rows["update"], rows["iteration"] = np.arange(len(harm)) + 1, np.arange(len(harm)) // 200
+    rows["blocks"][:, 0], rows["one_in"] = harm, one_in
+    history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
+    history.add_rows(rows[schedule_of(one_in, len(harm), seed)])
+    return summarise(history).interference
+
+
 def test_interference_across_iterations_does_not_grow_with_sampling_noise():
-    rows = np.zeros(60_000, row_type(1))
-    rows["update"], rows["iteration"] = np.arange(60_000) + 1, np.arange(60_000) // 200
-    rows["blocks"][:, 0] = np.random.default_rng(0).lognormal(size=60_000)
-    figures = []
-    for one_in in (1, 10):
-        history = History(RunInfo(["all"], updates=60_000, longest_iteration=200))
-        rows["one_in"] = one_in
-        history.add_rows(rows[schedule_of(one_in, 60_000)])
-        figures.append(summarise(history).interference)
-    assert figures[1] == pytest.approx(figures[0], rel=0.1)
+    harm = np.random.default_rng(0).lognormal(size=60_000)
+    assert across_iterations(harm, 10) == pytest.approx(across_iterations(harm, 1), rel=0.1)
+
+
+@pytest.mark.parametrize("scale", [1, 1e75])  # the square of a float32
+def test_interference_across_iterations_keeps_the_bad_iterations_of_a_share(scale):
+    rng = np.random.default_rng(0)
+    harm = scale * np.repeat(rng.lognormal(sigma=1.5, size=100), 200) * rng.exponential(size=20_000)
+    true = tail([tail(iteration) for iteration in harm.reshape(100, 200)])
+    assert across_iterations(harm, 1) == pytest.approx(true)
+    shares = [across_iterations(harm, 10, seed) for seed in range(20)]
+    assert np.mean(shares) == pytest.approx(true, rel=0.1)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Finding, Table, find, relative_errors
+from interference_monitor.diagnosis.findings import Finding, find, relative_errors
 from interference_monitor.history import FIXED_ITERATION, History, RunInfo
-from interference_monitor.measures import block_percentages, tail_mean
+from interference_monitor.measures import block_percentages
+from interference_monitor.sampling import tail_across
 
 _WIDTH = 100
 _LABEL_WIDTH = 14
-_ENOUGH_UPDATES = 200
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,7 +122,11 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         measured=len(finite),
         iterations=len(whole),
         target_iterations=history.has_target_iterations,
-        interference=_across(iterations, whole, history.info.updates) if whole.any() else None,
+        interference=(
+            tail_across(iterations["interference"], iterations["measured"], history.rows())
+            if whole.any()
+            else None
+        ),
         mean_interference=(
             float(iterations["mean_interference"][whole].mean()) if whole.any() else None
         ),
@@ -136,11 +140,3 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         relative_error=float(np.median(errors)) if len(errors) else None,
         findings=find(windows, updates, percentages, greedy.evaluations if greedy else None),
     )
-
-
-def _across(iterations: Table, finite: np.ndarray, updates: int) -> float:
-    """The worst of noisy estimates are mostly noise, so sampled iterations pool with neighbours."""
-    tails, measured = iterations["interference"][finite], iterations["measured"]
-    pooled = min(updates / measured.sum(), _ENOUGH_UPDATES / measured.mean(), len(tails))
-    width = max(1, round(pooled))
-    return tail_mean(np.convolve(tails, np.ones(width) / width, mode="valid"))
