@@ -4,8 +4,9 @@ from interference_monitor.transfer.actor import Actor, distillation_loss, evalua
 from interference_monitor.transfer.copying import Copied, Route, copy_along, copy_layers
 from interference_monitor.transfer.grad_cam import Form, grad_cam
 from interference_monitor.transfer.layers import Layer, layers_of
+from interference_monitor.transfer.lesson import count_rows, take_rows
 from interference_monitor.transfer.overlays import overlay, sheet
-from interference_monitor.transfer.pretraining import Pretrained, count_rows, pretrain, take_rows
+from interference_monitor.transfer.pretraining import Pretrained, pretrain
 
 __all__ = [
     "Actor",

@@ -1,0 +1,160 @@
+"""Demonstrations as pre-training meets them: split, batched, and with their losses."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from interference_monitor.transfer.actor import Actor
+from interference_monitor.transfer.centring import centred, is_mostly_constant
+from interference_monitor.transfer.reconstruction import Reconstruction
+from interference_monitor.transitions import map_observations
+
+_LONGEST_STRETCH = 100
+_SMALLEST_CENTRED_BATCH = 8
+_PASS_ROWS = 256
+
+
+def count_rows(observations: Any) -> int:
+    parts = observations.values() if isinstance(observations, dict) else [observations]
+    lengths = {len(part) for part in parts}
+    if len(lengths) != 1:
+        raise ValueError(f"The parts of the observations differ in length: {sorted(lengths)}.")
+    return lengths.pop()
+
+
+def take_rows(observations: Any, rows: np.ndarray | slice) -> Any:
+    return map_observations(lambda part: part[rows], observations)
+
+
+class Lesson:
+    """It draws from NumPy's global generator."""
+
+    def __init__(
+        self,
+        actor: Actor,
+        observations: Any,
+        actions: np.ndarray,
+        unlabelled: Any,
+        validation: float,
+        balanced: bool,
+    ) -> None:
+        if count_rows(observations) != len(actions):
+            raise ValueError(
+                f"{count_rows(observations)} observations have {len(actions)} actions."
+            )
+        self._actor, self._observations, self._actions = actor, observations, actions
+        self.network = actor.network
+        self.training, self.held_out = _split(len(actions), validation)
+        self._chances = _balancing(actions[self.training]) if balanced else None
+        self._sample = self._inputs(self.training[:: -(-len(self.training) // _PASS_ROWS)])
+        self._needs_centring = is_mostly_constant(actor.as_seen(self._sample))
+        self._unlabelled, self._reconstruction = unlabelled, None
+        if unlabelled is not None:
+            if not count_rows(unlabelled):
+                raise ValueError("`unlabelled` has no rows.")
+            inputs = _joined(
+                self._inputs(np.random.choice(self.training, _PASS_ROWS // 2)),
+                self._unlabelled_inputs(_PASS_ROWS // 2),
+            )
+            with torch.no_grad():
+                width = actor.features_and_outputs(inputs)[0].shape[1]
+            self._reconstruction = Reconstruction(width, actor.as_seen(inputs)).to(actor.device)
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Those that are trained."""
+        modules = [self.network, self._reconstruction] if self._reconstruction else [self.network]
+        return [p for module in modules for p in module.parameters() if p.requires_grad]
+
+    @contextmanager
+    def epoch(self, batch_size: int) -> Iterator[None]:
+        network, sample_pass = self.network, partial(self._actor.outputs, self._sample)
+        is_centred = self._needs_centring and batch_size >= _SMALLEST_CENTRED_BATCH
+        with centred(network, sample_pass) if is_centred else nullcontext():
+            network.train()
+            yield
+            network.eval()
+
+    def batches(self, steps: int, size: int) -> np.ndarray:
+        if self._chances is not None:
+            return np.random.choice(self.training, (steps, size), p=self._chances)
+        return np.resize(np.random.permutation(self.training), (steps, size))
+
+    def step(
+        self, optimizer: torch.optim.Optimizer, rows: np.ndarray, weight: float
+    ) -> torch.Tensor:
+        """Returns the imitation loss."""
+        actor, inputs = self._actor, self._inputs(rows)
+        labels = actor.labels(self._actions[rows])
+        if self._reconstruction is None:
+            total = loss = actor.imitation_loss(actor.outputs(inputs), labels)
+        else:
+            inputs = _joined(inputs, self._unlabelled_inputs(len(rows)))
+            features, outputs = actor.features_and_outputs(inputs)
+            loss = actor.imitation_loss(outputs[: len(rows)], labels)
+            total = loss + weight * self._reconstruction(features, actor.as_seen(inputs))
+        optimizer.zero_grad()
+        total.backward()
+        optimizer.step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def validate(self) -> tuple[float, float]:
+        """The loss and the accuracy on the held-out rows."""
+        if not len(self.held_out):
+            return math.nan, math.nan
+        outputs = self._outputs(self.held_out)
+        labels = self._actor.labels(self._actions[self.held_out])
+        hits = self._actor.hits(outputs, labels)
+        accuracy = math.nan if hits is None else hits.float().mean().item()
+        return self._actor.imitation_loss(outputs, labels).item(), accuracy
+
+    @torch.no_grad()
+    def scale_head(self, largest_output: float) -> None:
+        largest = self._outputs(self.training).abs().max().item()
+        for parameter in self._actor.head(self._inputs(self.training[:2])).parameters():
+            if parameter.requires_grad and largest > 0:
+                parameter.mul_(largest_output / largest)
+
+    def _outputs(self, rows: np.ndarray) -> torch.Tensor:
+        parts = np.array_split(rows, -(-len(rows) // _PASS_ROWS))
+        return torch.cat([self._actor.outputs(self._inputs(part)) for part in parts])
+
+    def _inputs(self, rows: np.ndarray) -> Any:
+        return self._actor.inputs(take_rows(self._observations, rows))
+
+    def _unlabelled_inputs(self, count: int) -> Any:
+        rows = np.random.randint(count_rows(self._unlabelled), size=count)
+        return self._actor.inputs(take_rows(self._unlabelled, rows))
+
+
+def _split(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Neighbouring rows are near copies, so single held-out rows would flatter the network."""
+    if not 0 <= share < 1:
+        raise ValueError(f"`validation` must be from 0 to below 1, but is {share!r}.")
+    held_out = math.ceil(count * share)
+    if count - held_out < 1:
+        raise ValueError(f"{count} demonstrated steps are too few with `validation={share}`.")
+    length = min(_LONGEST_STRETCH, max(held_out // 5, 1))
+    stretches = np.array_split(np.arange(count), max(count // length, 1))
+    order = np.concatenate([stretches[index] for index in np.random.permutation(len(stretches))])
+    return np.sort(order[held_out:]), np.sort(order[:held_out])
+
+
+def _balancing(actions: np.ndarray) -> np.ndarray:
+    if actions.dtype.kind == "f":
+        raise ValueError("`balanced` needs discrete actions.")
+    _, kinds, counts = np.unique(actions, axis=0, return_inverse=True, return_counts=True)
+    chances: np.ndarray = 1 / (counts[kinds.ravel()] * len(counts))
+    return chances
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return {key: torch.cat([part, second[key]]) for key, part in first.items()}
+    return torch.cat([first, second])
