@@ -84,7 +84,7 @@ def pretraining(_workloads: list[str], scale: float) -> None:
     cases = [("PPO", labels, "") for labels in (0, 500, 2_000, 5_000)]
     cases += [("PPO", labels, "semi-supervised") for labels in (500, 2_000)]
     cases += [(algorithm, labels, "") for algorithm in ("A2C", "DQN") for labels in (0, 5_000)]
-    cases += [("DQN", 5_000, "q_scale=1")]
+    cases += [("DQN", 5_000, variant) for variant in ("q_scale=1", "imitation", "imitation alone")]
     for case, (before, steps, reached) in _over_seeds(_pretrain, cases, scale):
         reached = f"{sum(reached)} of {len(reached)}"
         tables.row(*case, f"{mean(before):.2f}", f"{mean(steps):.1f}", reached)
@@ -199,13 +199,17 @@ def _pretrain(
     algorithm: str, labels: int, variant: str, seed: int, scale: float
 ) -> tuple[float, ...]:
     """A run that never gets to the target counts with its whole length."""
-    model = _agent(algorithm, seed)
-    if labels:
+    model, demonstrations = _agent(algorithm, seed), demonstrate(labels, seed=50 + seed)
+    if labels and variant != "imitation alone":
         options = {"q_scale": 1} if variant == "q_scale=1" else {}
         if variant == "semi-supervised":
             options["unlabelled"] = random_observations(Catch(), 20_000, seed)
-        pretrain(model, demonstrate(labels, seed=50 + seed), progress=False, **options)
-    before, returns = _return(model, Catch), _curve(model, scale * 2 * LONG_STEPS, stops=True)
+        pretrain(model, demonstrations, progress=False, **options)
+    callbacks = []
+    if variant.startswith("imitation"):
+        callbacks.append(AuxiliaryLossCallback(ImitationLoss(demonstrations), gate="always"))
+    before = _return(model, Catch)
+    returns = _curve(model, scale * 2 * LONG_STEPS, *callbacks, stops=True)
     return before, len(returns) * 1.024, _is_at_target(returns)
 
 
