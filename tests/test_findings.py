@@ -86,3 +86,17 @@ def test_too_few_greedy_returns_hide_no_collapse():
 def test_a_resumed_run_can_collapse_from_its_first_point():
     windows = {"timestep": 5_000 + STEPS, "return": np.array([500, 490] + [20] * 8)}
     assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == [5_300]
+
+
+@pytest.mark.parametrize(
+    ("ending", "collapses_at"),
+    [
+        ([14, 29, 43, 82, 119], []),
+        ([10] * 12 + [119, 110, 105], []),
+        ([119, 110, 12, 10, 11], [2_300]),
+    ],
+)
+def test_a_collapse_comes_after_its_peak(ending, collapses_at):
+    returns = np.array([22, 20] + [10] * 18 + ending, dtype=float)
+    windows = {"timestep": 100 * np.arange(1, len(returns) + 1), "return": returns}
+    assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == collapses_at

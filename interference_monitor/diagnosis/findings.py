@@ -92,7 +92,11 @@ def _collapse(table: Table, source: str) -> Finding | None:
     if peak == 0 and timesteps[0] <= 2 * (timesteps[1] - timesteps[0]):
         return None  # Nothing was learned: random actions just did better than the first policy.
     best, worst = smooth[peak], min(returns[: peak + 1].min(), smooth.min())
-    recent = np.median(returns[-_recent(returns) :])
+    last, after_peak = _recent(returns), returns[peak + 2 :]
+    if not len(after_peak):
+        return None
+    # Low returns from before the peak are a late rise, and no fall.
+    recent = max(np.median(returns[-last:]), np.median(after_peak[-last:]))
     noise = np.median(np.abs(np.diff(returns)))
     limit = worst + COLLAPSED_BELOW * (best - worst)
     least = max(_GAIN_OVER_NOISE * noise, _LEAST_FALL * max(abs(best), abs(recent)))
