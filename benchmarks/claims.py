@@ -24,7 +24,7 @@ def run(_workloads: list[str], _scale: float) -> None:
     _layers(_read("layers"))
     _remedies(_read("remedies"))
     _accuracy(_read("accuracy"))
-    _estimator(runs)
+    _estimator(pd.concat([runs, _read("estimator").assign(algorithm="stock DQN")]))
 
 
 def _read(name: str) -> pd.DataFrame:
@@ -42,9 +42,14 @@ def _panels(runs: pd.DataFrame) -> list[tuple[str, str, pd.DataFrame]]:
     ]
 
 
-def _figure(columns: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(11, 2.9), layout="constrained")
-    return figure, figure.subplots(1, columns)
+def _figure(columns: int, rows: int = 1) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(11, 2.9 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns)
+
+
+def _decades(values: Any) -> tuple[float, float]:
+    """Limits for a log axis that give it at least two labels."""
+    return 10 ** np.floor(np.log10(min(values))), 10 ** np.ceil(np.log10(max(values)))
 
 
 def _save(figure: Figure, name: str) -> None:
@@ -71,7 +76,7 @@ def _correlation(runs: pd.DataFrame) -> None:
         for tiles, label in ((0, "states"), (1, "tiles")):
             axis.scatter(x[points["tiles"] == tiles], y[points["tiles"] == tiles], label=label)
         axis.set(title=f"{algorithm}, {env}", xscale="log", xlabel="Interference")
-        axis.set_xlim(10 ** np.floor(np.log10(x.min())), 10 ** np.ceil(np.log10(x.max())))
+        axis.set_xlim(_decades(x))
     axes[0].set_ylabel("Forgetting")
     axes[0].legend()
     _save(figure, "correlation")
@@ -136,7 +141,8 @@ def _remedies(runs: pd.DataFrame) -> None:
         for axis, name in zip(axes, ("return", "forgetting", "interference"), strict=True):
             labels = [method.removeprefix("API-").replace("eA", "e-\na") for method in METHODS]
             _dots(axis, labels, [group[name] for group in groups])
-            axis.set(title=f"{env}: {name}", yscale="log" if name == "interference" else "linear")
+            axis.set(title=f"{env}: {name}")
+        axes[-1].set(yscale="log", ylim=_decades(part["interference"]))
     _save(figure, "remedies")
     tables.header("OML against each other method", "Task", "Method", "Forgetting, plus", "Times")
     for env, part in runs.groupby("env"):
@@ -170,15 +176,16 @@ def _accuracy(runs: pd.DataFrame) -> None:
 def _estimator(runs: pd.DataFrame) -> None:
     columns = "Rank correlation", "Default over paper's", "The same for the plain mean"
     tables.header("The default against the paper's recipe", "Task", "Algorithm", *columns)
-    figure, axes = _figure(4)
-    for axis, (env, algorithm, points) in zip(axes, _panels(runs), strict=True):
+    figure, axes = _figure(3, rows=2)
+    panels = _panels(runs.dropna(subset="default/interference"))
+    for axis, (env, algorithm, points) in zip(axes.flat, panels, strict=True):
         paper, default = points["interference"], points["default/interference"]
         found = rank_correlation(paper, default), _geometric(default / paper)
         found += (_geometric(points["default/mean_interference"] / points["mean_interference"]),)
         tables.row(env, algorithm, *(f"{estimate:.2f}" for estimate in found))
-        ends = 10 ** np.floor(np.log10(default.min())), 10 ** np.ceil(np.log10(paper.max()))
+        ends = _decades([*paper, *default])
         axis.plot(ends, ends, color="grey", linestyle=":")
         axis.scatter(paper, default)
         axis.set(title=f"{algorithm}, {env}", xscale="log", yscale="log", xlabel="Paper's recipe")
-    axes[0].set_ylabel("Default")
+        axis.set_ylabel("Default")
     _save(figure, "estimator")

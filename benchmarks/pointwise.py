@@ -11,7 +11,7 @@ from benchmarks.claims import DOCS
 from interference_monitor import measures
 from interference_sb3 import API, InterferenceCallback
 
-STEPS = 12_000
+STEPS = 40_000  # as in the paper
 
 
 def run(_workloads: list[str], scale: float) -> None:
