@@ -22,7 +22,7 @@ from interference_monitor.schedule import CostModel, Sizes, count_flops
 from interference_monitor.settings import Settings
 from interference_monitor.snapshots import Update, snapshots_for
 from interference_monitor.structure import trace
-from interference_monitor.td import Batch, Learner
+from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 
 _TEMPORARY_BYTES = 12_000_000
@@ -49,7 +49,7 @@ class Estimator:
         batch = Batch.of(sample[np.zeros(2, dtype=int)], learner.gamma, self._like)
         forward = partial(learner.forward, self._network.module, batch)
         with torch.no_grad(), private_torch_rng(self._network.device, 0):
-            if draws_random_numbers(forward, self._network.device):
+            if draws_random_numbers(lambda: join_outputs(forward()), self._network.device):
                 raise ValueError(
                     "The value network draws random numbers even in evaluation mode, so its "
                     "noise would read as interference. Draw noise only if `self.training`."

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_TRIES = 8
+
 
 @contextmanager
 def private_torch_rng(device: torch.device, seed: int) -> Iterator[None]:
@@ -35,8 +37,11 @@ def private_rngs(device: torch.device, seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def draws_random_numbers(function: Callable[[], Any], device: torch.device) -> bool:
-    """Whether `function` uses a global generator. All of them are left as they were."""
+def draws_random_numbers(forward: Callable[[], torch.Tensor], device: torch.device) -> bool:
+    """Whether `forward` uses a global generator. All of them are left as they were.
+
+    Other threads draw too, as under Dask or Optuna, but not alike each time, nor into its output.
+    """
 
     def next_draws(action: Callable[[], Any]) -> tuple[float, ...]:
         with private_rngs(device, 0):
@@ -44,4 +49,15 @@ def draws_random_numbers(function: Callable[[], Any], device: torch.device) -> b
             draws = (torch.rand(()), torch.rand((), device=device))
             return random.random(), np.random.random(), *map(float, draws)
 
-    return next_draws(function) != next_draws(lambda: None)
+    def output(seed: int) -> torch.Tensor:
+        with private_rngs(device, seed):
+            return forward()
+
+    touched, untouched = set(), set()
+    for _ in range(_TRIES):
+        touched.add(next_draws(forward))
+        untouched.add(next_draws(lambda: None))
+        if touched & untouched:
+            return False
+    first = output(0)
+    return len(touched) == 1 or not all(first.equal(output(seed)) for seed in range(1, _TRIES))

@@ -1,5 +1,7 @@
 """What cannot work is refused before training, with the cause."""
 
+import itertools
+import random
 import threading
 
 import numpy as np
@@ -135,6 +137,37 @@ def test_a_network_that_is_noisy_in_evaluation_mode(draw):
             return super().forward(observations) + draw()
 
     model = small(policy_kwargs={"features_extractor_class": AlwaysNoisy})
+    assert_refused(model, InterferenceCallback(), "draws random numbers")
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_another_threads_random_numbers_are_not_the_networks(is_busy, draw, is_noisy):
+    counts = itertools.count(1) if is_busy else iter([1])
+
+    class Interrupted(DenseExtractor):
+        def forward(self, observations):
+            other = threading.Thread(target=lambda: [draw() for _ in range(next(counts, 0))])
+            other.start()
+            other.join()
+            return super().forward(observations) + (draw() if is_noisy else 0)
+
+    model = small(policy_kwargs={"features_extractor_class": Interrupted})
+    callback = InterferenceCallback(measure_every=1)
+    if is_noisy:
+        assert_refused(model, callback, "draws random numbers")
+    else:
+        model.learn(40, callback=callback)
+        assert callback.summary().measured == model._n_updates > 0
+
+
+def test_draws_that_would_shift_trainings_own_are_refused_even_if_unused():
+    class Wasteful(DenseExtractor):
+        def forward(self, observations):
+            return super().forward(observations) + 0 * np.random.rand()
+
+    model = small(policy_kwargs={"features_extractor_class": Wasteful})
     assert_refused(model, InterferenceCallback(), "draws random numbers")
 
 
