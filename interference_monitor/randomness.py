@@ -1,14 +1,18 @@
 """Keeps the monitor's passes away from the random numbers that training draws."""
 
+import pickle
 import random
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 _TRIES = 8
+_SHORTEST_WAIT = 0.05
 
 
 @contextmanager
@@ -40,24 +44,35 @@ def private_rngs(device: torch.device, seed: int) -> Iterator[None]:
 def draws_random_numbers(forward: Callable[[], torch.Tensor], device: torch.device) -> bool:
     """Whether `forward` uses a global generator. All of them are left as they were.
 
-    Other threads draw too, as under Dask or Optuna, but not alike each time, nor into its output.
+    Other threads draw too, as under Dask or Optuna. Their draws do not reach its output, and go
+    on while this thread sleeps.
     """
 
-    def next_draws(action: Callable[[], Any]) -> tuple[float, ...]:
+    def moves_a_generator(action: Callable[[], Any]) -> bool:
         with private_rngs(device, 0):
+            before = _states(device)
             action()
-            draws = (torch.rand(()), torch.rand((), device=device))
-            return random.random(), np.random.random(), *map(float, draws)
+            return _states(device) != before
 
     def output(seed: int) -> torch.Tensor:
         with private_rngs(device, seed):
             return forward()
 
-    touched, untouched = set(), set()
-    for _ in range(_TRIES):
-        touched.add(next_draws(forward))
-        untouched.add(next_draws(lambda: None))
-        if touched & untouched:
-            return False
+    began = time.perf_counter()
+    if not all(moves_a_generator(forward) for _ in range(_TRIES)):
+        return False
+    wait = partial(time.sleep, max(time.perf_counter() - began, _SHORTEST_WAIT))
     first = output(0)
-    return len(touched) == 1 or not all(first.equal(output(seed)) for seed in range(1, _TRIES))
+    is_noisy = not all(first.equal(output(seed)) for seed in range(1, _TRIES))
+    return is_noisy or not moves_a_generator(wait)
+
+
+def _states(device: torch.device) -> list[Any]:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return [
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),
+        *(s.numpy().tobytes() for s in states),
+    ]

@@ -1,6 +1,6 @@
 """What cannot work is refused before training, with the cause."""
 
-import itertools
+import math
 import random
 import threading
 
@@ -142,24 +142,35 @@ def test_a_network_that_is_noisy_in_evaluation_mode(draw):
 
 @pytest.mark.parametrize("is_noisy", [False, True])
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
-@pytest.mark.parametrize("is_busy", [False, True])
-def test_another_threads_random_numbers_are_not_the_networks(is_busy, draw, is_noisy):
-    counts = itertools.count(1) if is_busy else iter([1])
+@pytest.mark.parametrize("draws", [1, math.inf])
+def test_another_threads_random_numbers_are_not_the_networks(draws, draw, is_noisy):
+    begun, has_drawn, done = threading.Event(), threading.Event(), threading.Event()
+
+    def keep_drawing():
+        count = 0
+        while begun.wait() and not done.wait(0.001):
+            if (count := count + 1) <= draws:
+                draw()
+            has_drawn.set()
 
     class Interrupted(DenseExtractor):
         def forward(self, observations):
-            other = threading.Thread(target=lambda: [draw() for _ in range(next(counts, 0))])
-            other.start()
-            other.join()
+            has_drawn.clear()
+            begun.set()
+            has_drawn.wait()
             return super().forward(observations) + (draw() if is_noisy else 0)
 
     model = small(policy_kwargs={"features_extractor_class": Interrupted})
     callback = InterferenceCallback(measure_every=1)
-    if is_noisy:
-        assert_refused(model, callback, "draws random numbers")
-    else:
-        model.learn(40, callback=callback)
-        assert callback.summary().measured == model._n_updates > 0
+    threading.Thread(target=keep_drawing, daemon=True).start()
+    try:
+        if is_noisy:
+            assert_refused(model, callback, "draws random numbers")
+        else:
+            model.learn(40, callback=callback)
+            assert callback.summary().measured == model._n_updates > 0
+    finally:
+        done.set()
 
 
 def test_draws_that_would_shift_trainings_own_are_refused_even_if_unused():

@@ -93,10 +93,12 @@ def test_a_resumed_run_can_collapse_from_its_first_point():
     [
         ([14, 29, 43, 82, 119], []),
         ([10] * 12 + [119, 110, 105], []),
+        ([10] * 24 + [200, 210, 10, 10, 10, 195, 205, 200], []),
+        ([10, 30, 119, 110, 55], []),
         ([119, 110, 12, 10, 11], [2_300]),
     ],
 )
-def test_a_collapse_comes_after_its_peak(ending, collapses_at):
+def test_a_collapse_comes_after_its_peak_and_lasts(ending, collapses_at):
     returns = np.array([22, 20] + [10] * 18 + ending, dtype=float)
     windows = {"timestep": 100 * np.arange(1, len(returns) + 1), "return": returns}
     assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == collapses_at

@@ -93,14 +93,15 @@ def _collapse(table: Table, source: str) -> Finding | None:
         return None  # Nothing was learned: random actions just did better than the first policy.
     best, worst = smooth[peak], min(returns[: peak + 1].min(), smooth.min())
     last, after_peak = _recent(returns), returns[peak + 2 :]
-    if not len(after_peak):
+    if len(after_peak) < 2:
         return None
     # Low returns from before the peak are a late rise, and no fall.
     recent = max(np.median(returns[-last:]), np.median(after_peak[-last:]))
     noise = np.median(np.abs(np.diff(returns)))
     limit = worst + COLLAPSED_BELOW * (best - worst)
     least = max(_GAIN_OVER_NOISE * noise, _LEAST_FALL * max(abs(best), abs(recent)))
-    if best - recent <= least or recent >= limit:
+    has_recovered = returns[-2:].min() >= limit
+    if best - recent <= least or recent >= limit or has_recovered:
         return None
     return Finding(
         "collapse",
