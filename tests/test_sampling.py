@@ -170,12 +170,13 @@ def test_history_takes_at_most_64_bytes_an_update():
     assert callback.history.nbytes <= 64 * callback.summary().measured
 
 
-def across_iterations(harm, one_in, seed=0):
+def across_iterations(harm, one_in, seed=0, whole=0):
     rows = np.zeros(len(harm), row_type(1))
     rows["update"], rows["iteration"] = np.arange(len(harm)) + 1, np.arange(len(harm)) // 200
     rows["blocks"][:, 0], rows["one_in"] = harm, one_in
     history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
-    history.add_rows(rows[schedule_of(one_in, len(harm), seed)])
+    rows["one_in"][:whole] = 1
+    history.add_rows(rows[schedule_of(one_in, len(harm), seed) | (rows["one_in"] == 1)])
     return summarise(history).interference
 
 
@@ -192,3 +193,10 @@ def test_interference_across_iterations_keeps_the_bad_iterations_of_a_share(scal
     assert across_iterations(harm, 1) == pytest.approx(true)
     shares = [across_iterations(harm, 10, seed) for seed in range(20)]
     assert np.mean(shares) == pytest.approx(true, rel=0.1)
+
+
+@pytest.mark.parametrize(("one_in", "whole"), [(10, 2_000), (35, 0), (50, 0)])
+def test_interference_across_iterations_with_a_changing_or_a_tiny_share(one_in, whole):
+    harm = np.random.default_rng(0).lognormal(size=20_000)
+    shares = [across_iterations(harm, one_in, seed, whole) for seed in range(10)]
+    assert np.mean(shares) == pytest.approx(across_iterations(harm, 1), rel=0.15)

@@ -14,6 +14,7 @@ from interference_monitor.sampling import tail_across
 
 _WIDTH = 100
 _LABEL_WIDTH = 14
+_FEWEST_FOR_A_TAIL = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,11 +123,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         measured=len(finite),
         iterations=len(whole),
         target_iterations=history.has_target_iterations,
-        interference=(
-            tail_across(iterations["interference"], iterations["measured"], history.rows())
-            if whole.any()
-            else None
-        ),
+        interference=_across_iterations(history),
         mean_interference=(
             float(iterations["mean_interference"][whole].mean()) if whole.any() else None
         ),
@@ -140,3 +137,10 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         relative_error=float(np.median(errors)) if len(errors) else None,
         findings=find(windows, updates, percentages, greedy.evaluations if greedy else None),
     )
+
+
+def _across_iterations(history: History) -> float | None:
+    table = history.joined_iterations(_FEWEST_FOR_A_TAIL)
+    if np.isnan(table["interference"]).all():
+        return None
+    return tail_across(table["interference"], table["measured"], history.rows())
