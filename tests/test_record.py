@@ -17,6 +17,7 @@ STOPPED_RUN = """
 import os, signal, sys
 from runs import Every, small
 from interference_sb3 import InterferenceCallback
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 stop = Every(350, lambda _: os.kill(os.getpid(), getattr(signal, sys.argv[2])))
 small(tensorboard_log=sys.argv[1]).learn(1000, callback=[InterferenceCallback.paper(), stop])
