@@ -91,19 +91,27 @@ class History:
     @property
     def iterations(self) -> dict[str, np.ndarray]:
         """A row per iteration that has a measured update, the unfinished last one included."""
-        return self.joined_iterations(least=0)
+        return self.joined_iterations(1)
 
-    def joined_iterations(self, least: int) -> dict[str, np.ndarray]:
-        """`iterations`, with sampled neighbours joined to hold about `least` measured updates."""
+    def iterations_to_join(self, least: int) -> int:
+        """How many sampled neighbours hold about `least` measured updates."""
+        rows = self.rows()
+        if not len(rows):
+            return 1
+        each = len(rows) / (1 + np.diff(self._iteration_labels(rows)).clip(min=0).sum())
+        return max(1, round(float(min(least / each, rows["one_in"].mean()))))
+
+    def _iteration_labels(self, rows: np.ndarray) -> np.ndarray:
+        if self.has_target_iterations:
+            return rows["iteration"].astype(np.int64)
+        windows: np.ndarray = (rows["update"] - 1) // FIXED_ITERATION
+        return windows
+
+    def joined_iterations(self, count: int) -> dict[str, np.ndarray]:
+        """`iterations`, with each `count` neighbours taken as one."""
         rows = self.rows()
         harm = pointwise_interference(rows["blocks"].sum(axis=1))
-        if self.has_target_iterations:
-            labels = rows["iteration"].astype(np.int64)
-        else:
-            labels = (rows["update"] - 1) // FIXED_ITERATION
-        if len(rows):
-            each = len(rows) / (1 + np.diff(labels).clip(min=0).sum())
-            labels //= max(1, round(min(least / each, rows["one_in"].mean())))
+        labels = self._iteration_labels(rows) // count
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
         stops = np.append(starts, len(rows))[1:]
         tails, means = np.empty((2, len(starts)))

@@ -68,12 +68,13 @@ def tail_across(tails: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> floa
     """
     starts, finite = np.cumsum(counts) - counts, ~np.isnan(tails)
     unmeasured = 1 - counts / np.add.reduceat(rows["one_in"], starts, dtype=np.int64)
+    sampled = finite & (unmeasured > 0)
+    if not sampled.any():
+        return tail_mean(tails[finite])
     harm = pointwise_interference(rows["blocks"].sum(axis=1))
     is_odd_run = np.cumsum(np.diff(rows["update"], prepend=0) > 1) % 2 == 1
     halves = np.fmax.reduceat(np.where([is_odd_run, ~is_odd_run], harm, np.nan), starts, axis=1)
-    odd, even = np.where(np.isnan(halves), halves[::-1], halves)[:, finite & (unmeasured > 0)]
-    if not len(odd):
-        return tail_mean(tails[finite])
+    odd, even = np.where(np.isnan(halves), halves[::-1], halves)[:, sampled]
     noise, spread = np.var(odd - even), np.var(odd + even)  # Rulon's split-half reliability
     noise_share = unmeasured[finite] * (min(noise / spread, 1) if spread else 0)
     tails = tails[finite]

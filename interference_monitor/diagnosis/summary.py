@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Finding, find, relative_errors
+from interference_monitor.diagnosis.findings import Finding, Table, find, relative_errors
 from interference_monitor.history import FIXED_ITERATION, History, RunInfo
 from interference_monitor.measures import block_percentages
 from interference_monitor.sampling import tail_across
@@ -123,7 +123,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         measured=len(finite),
         iterations=len(whole),
         target_iterations=history.has_target_iterations,
-        interference=_across_iterations(history),
+        interference=_across_iterations(history, iterations),
         mean_interference=(
             float(iterations["mean_interference"][whole].mean()) if whole.any() else None
         ),
@@ -139,8 +139,9 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
     )
 
 
-def _across_iterations(history: History) -> float | None:
-    table = history.joined_iterations(_FEWEST_FOR_A_TAIL)
+def _across_iterations(history: History, iterations: Table) -> float | None:
+    count = history.iterations_to_join(_FEWEST_FOR_A_TAIL)
+    table = iterations if count == 1 else history.joined_iterations(count)
     if np.isnan(table["interference"]).all():
         return None
     return tail_across(table["interference"], table["measured"], history.rows())
