@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import tables
 from benchmarks.workloads import WORKLOADS
 from interference_monitor import History, read_record
-from interference_monitor.record import RecordWriter
+from interference_monitor.results.record import RecordWriter
 from interference_sb3 import InterferenceCallback
 
 WINDOWS = 1_000

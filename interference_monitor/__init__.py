@@ -1,14 +1,14 @@
 """Measures how much each gradient step damages what a value network already knew."""
 
 from interference_monitor import measures
-from interference_monitor.blocks import BlockSpec
-from interference_monitor.forgetting import ForgettingLog
-from interference_monitor.history import History, RunInfo
+from interference_monitor.evaluation.blocks import BlockSpec
+from interference_monitor.evaluation.replica import Replica
 from interference_monitor.hooks import StepHooks, Steppable
 from interference_monitor.monitor import InterferenceMonitor
 from interference_monitor.randomness import private_rngs
-from interference_monitor.record import read_record
-from interference_monitor.replica import Replica
+from interference_monitor.results.forgetting import ForgettingLog
+from interference_monitor.results.history import History, RunInfo
+from interference_monitor.results.record import read_record
 from interference_monitor.settings import Settings, check_name, paper_recipe, whole_number
 from interference_monitor.td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
 from interference_monitor.transitions import Transitions, as_observations, map_observations

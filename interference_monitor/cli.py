@@ -11,7 +11,7 @@ from typing import Any
 # The integration is named here and nowhere else in the core, and loads only when it is needed.
 _INTEGRATION = "interference_sb3"
 _DEFAULT_TRIAL = f"{_INTEGRATION}.studies:train"
-_RECORDER = f"{_INTEGRATION}.recording:record"
+_RECORDER = f"{_INTEGRATION}.transfer.recording:record"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor import probe
-from interference_monitor.estimator import Estimator
-from interference_monitor.measurements import Measurements
-from interference_monitor.past import Past
-from interference_monitor.schedule import Schedule
+from interference_monitor.evaluation.changes import Estimator
+from interference_monitor.evaluation.measurements import Measurements
+from interference_monitor.evaluation.snapshots import Update
+from interference_monitor.sampling import probe
+from interference_monitor.sampling.past import Past
+from interference_monitor.sampling.schedule import Schedule
 from interference_monitor.settings import Settings
-from interference_monitor.snapshots import Update
 from interference_monitor.td import Learner
 from interference_monitor.transitions import Transitions
 

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.history import History
+from interference_monitor.evaluation.measurements import Measurements
 from interference_monitor.hooks import StepHooks
-from interference_monitor.log import Log, Output
-from interference_monitor.measurements import Measurements
 from interference_monitor.meter import Meter
-from interference_monitor.reservoir import Fetch
+from interference_monitor.results.history import History
+from interference_monitor.results.outputs import Log, Output
+from interference_monitor.results.windows import DEFAULT_WINDOW, window_for
+from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.settings import Settings, paper_recipe
 from interference_monitor.td import Learner
 from interference_monitor.transitions import Transitions
-from interference_monitor.windows import DEFAULT_WINDOW, window_for
 
 if TYPE_CHECKING:
     from interference_monitor.diagnosis import Summary

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
-from interference_monitor.blocks import BlockSpec, check_spec
-from interference_monitor.schedule import MAX_ONE_IN
+from interference_monitor.evaluation.blocks import BlockSpec, check_spec
+from interference_monitor.sampling.schedule import MAX_ONE_IN
 from interference_monitor.transitions import Transitions
 
 PAPER_ROWS = 1_000

@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecNorma
 from environments import Logged, Noise
 from interference_monitor import Batch, Transitions
 from interference_sb3 import InterferenceCallback
-from interference_sb3.capture import BufferReader
-from interference_sb3.learners import learner_for
+from interference_sb3.internals import BufferReader
+from interference_sb3.monitoring.learners import learner_for
 from runs import Every, small
 
 

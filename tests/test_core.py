@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from interference_monitor import InterferenceMonitor, QLearner, read_record, snapshots
+from interference_monitor import InterferenceMonitor, QLearner, read_record
+from interference_monitor.evaluation import snapshots
 from reference import Reference, in_float64, tensors
 from runs import curve, hook_count, random_transitions
 

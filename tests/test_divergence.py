@@ -6,9 +6,9 @@ import torch
 from stable_baselines3 import SAC
 
 from interference_monitor import Batch, Replica, read_record
-from interference_monitor.estimator import Estimator
+from interference_monitor.evaluation.changes import Estimator
 from interference_sb3 import InterferenceCallback
-from interference_sb3.learners import learner_for
+from interference_sb3.monitoring.learners import learner_for
 from runs import Every, assert_same_tables, curve, events, random_transitions, small
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from interference_monitor import History, RunInfo, Transitions, measures
 from interference_monitor.diagnosis import summarise
-from interference_monitor.history import row_type
-from interference_monitor.probe import ProbeSampler, draw_systematic
-from interference_monitor.reservoir import Reservoir
-from interference_monitor.sampling import UpdateSample
-from interference_monitor.schedule import RUN_LENGTH, Schedule
+from interference_monitor.results.history import row_type
+from interference_monitor.sampling.probe import ProbeSampler, draw_systematic
+from interference_monitor.sampling.reservoir import Reservoir
+from interference_monitor.sampling.schedule import RUN_LENGTH, Schedule
+from interference_monitor.sampling.statistics import UpdateSample
 from interference_sb3 import InterferenceCallback
 from reference import tail
 from runs import assert_same_tables, small

@@ -23,7 +23,7 @@ from interference_monitor.studies.folder import Result, open_folder
 from interference_monitor.studies.report import read_results, write_page, write_table
 from interference_monitor.studies.workers import run_trial
 from interference_sb3 import FQI, ForgettingCallback, InterferenceCallback
-from interference_sb3.rollouts import evaluation_env
+from interference_sb3.greedy.rollouts import evaluation_env
 from interference_sb3.studies.setups import Setup
 
 BIN = Path(sys.executable).parent

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, SAC, TD3
 
 from environments import Noise
 from interference_monitor import Batch, InterferenceMonitor, Replica
-from interference_sb3.learners import learner_for
+from interference_sb3.monitoring.learners import learner_for
 from runs import CRITICS, OFF_POLICY, small
 
 # Past its warm-up, and within its limits, batch renormalisation uses the running statistics.

@@ -10,7 +10,7 @@ import pytest
 from stable_baselines3.common.logger import configure
 
 from interference_monitor import read_record
-from interference_monitor.windows import window_for
+from interference_monitor.results.windows import window_for
 from interference_sb3 import InterferenceCallback
 from runs import curve, events, random_transitions, small
 

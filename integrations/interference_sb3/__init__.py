@@ -1,8 +1,7 @@
 """Interference monitoring for Stable-Baselines3, algorithms that interfere less, and transfer."""
 
-from interference_sb3.algorithms import API, DQN, FQI
-from interference_sb3.callbacks import InterferenceCallback
-from interference_sb3.forgetting import ForgettingCallback
+from interference_sb3.greedy.callback import ForgettingCallback
+from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.policies import OMLPolicy, OnlineAwarePolicy, ORLPolicy, SRNNPolicy
 from interference_sb3.tiles import TileCodingExtractor
 from interference_sb3.transfer import (
@@ -17,6 +16,7 @@ from interference_sb3.transfer import (
     pretrain,
     random_observations,
 )
+from interference_sb3.value_based.algorithms import API, DQN, FQI
 
 __all__ = [
     "API",

@@ -6,7 +6,7 @@
 import sys
 from importlib import import_module
 
-from interference_sb3.algorithms import API, DQN, FQI
+from interference_sb3.value_based.algorithms import API, DQN, FQI
 
 ALGORITHMS = {"fast_dqn": DQN, "fqi": FQI, "api": API}
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from interference_monitor.history import latest_branch
-from interference_monitor.windows import divergence_in
+from interference_monitor.results.history import latest_branch
+from interference_monitor.results.windows import divergence_in
 
 Table: TypeAlias = dict[str, np.ndarray]
 

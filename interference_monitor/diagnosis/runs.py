@@ -12,8 +12,8 @@ import numpy as np
 
 from interference_monitor.diagnosis.findings import Table
 from interference_monitor.diagnosis.summary import Summary, summarise
-from interference_monitor.history import History, latest_branch
-from interference_monitor.record import find_records, read_record
+from interference_monitor.results.history import History, latest_branch
+from interference_monitor.results.record import find_records, read_record
 
 _LARGE = 300_000_000  # bytes of records from which more processes pay off
 _MAX_PROCESSES = 8

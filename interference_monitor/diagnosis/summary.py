@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from interference_monitor.diagnosis.findings import Finding, Table, find, relative_errors
-from interference_monitor.history import FIXED_ITERATION, History, RunInfo
 from interference_monitor.measures import block_percentages
-from interference_monitor.sampling import tail_across
+from interference_monitor.results.history import FIXED_ITERATION, History, RunInfo
+from interference_monitor.sampling.statistics import tail_across
 
 _WIDTH = 100
 _LABEL_WIDTH = 14

@@ -10,7 +10,7 @@ from interference_monitor.diagnosis import page, plots
 from interference_monitor.diagnosis.markup import Markup, note, table, tag
 from interference_monitor.diagnosis.report import write_csv
 from interference_monitor.diagnosis.runs import Group, load_runs
-from interference_monitor.record import find_records
+from interference_monitor.results.record import find_records
 from interference_monitor.studies import statistics
 from interference_monitor.studies.folder import Result, StudyFolder
 from interference_monitor.studies.spec import Setting, Spec

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from interference_monitor.structure import trace
+from interference_monitor.evaluation.tracing import trace
 
 
 @dataclass(eq=False)

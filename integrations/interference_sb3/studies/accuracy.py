@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 import interference_sb3
 from interference_monitor import Transitions, measures
 from interference_monitor.studies import check_trial
-from interference_sb3.callbacks import InterferenceCallback
+from interference_sb3.monitoring.callback import InterferenceCallback
 
 ROWS = 500
 

@@ -13,10 +13,10 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from interference_monitor.studies import checked_arguments
-from interference_sb3.algorithms import DQN
-from interference_sb3.callbacks import InterferenceCallback
-from interference_sb3.forgetting import ForgettingCallback
-from interference_sb3.rollouts import evaluation_env
+from interference_sb3.greedy.callback import ForgettingCallback
+from interference_sb3.greedy.rollouts import evaluation_env
+from interference_sb3.monitoring.callback import InterferenceCallback
+from interference_sb3.value_based.algorithms import DQN
 
 EVALUATIONS = 50
 EPISODES = 10

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from interference_monitor import Replica, map_observations, private_rngs
 from interference_monitor.transfer import Actor, Layer, distillation_loss, evaluating, layers_of
-from interference_sb3 import capture, conventions
+from interference_sb3 import internals, layout
 
 ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
 _FEW_OBSERVATIONS = 100
@@ -73,7 +73,7 @@ class PolicyActor(Actor):
         return {self.output_kind: self.acting_layers(), **self._layers(self.critics)}
 
     def _layers(self, passes: Callable[[Any], dict[str, Any]]) -> dict[str, list[Layer]]:
-        inputs = obs_as_tensor(conventions.lowest(self.policy.observation_space), self.device)
+        inputs = obs_as_tensor(layout.lowest(self.policy.observation_space), self.device)
         with evaluating(self.policy):
             return {kind: layers_of(self.policy, run) for kind, run in passes(inputs).items()}
 
@@ -111,9 +111,7 @@ class PolicyActor(Actor):
             )
 
     def inputs(self, observations: Any) -> Any:
-        rows = conventions.fit(
-            "The data", "observations", observations, self.policy.observation_space
-        )
+        rows = layout.fit("The data", "observations", observations, self.policy.observation_space)
         if self.normaliser is not None:
             rows = self.normaliser.normalize_obs(rows)
         return obs_as_tensor(map_observations(np.ascontiguousarray, rows), self.device)
@@ -256,7 +254,7 @@ def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
         policy, fields = model.policy, vars(model)
     else:
         raise TypeError(f"Expected an SB3 model or its file, but got a {type(model).__name__}.")
-    normalisation = capture.normalisation(fields)
+    normalisation = internals.normalisation(fields)
     if isinstance(policy, torch.nn.Module) and next(policy.parameters(), None) is not None:
         if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
             frozen = acting and getattr(model, "acts_with_frozen", False)

@@ -16,7 +16,7 @@ from torch import nn
 from interference_monitor import StepHooks, check_name, whole_number
 from interference_monitor.learning import CosineGate, GateMode
 from interference_monitor.transfer import evaluating
-from interference_sb3 import capture
+from interference_sb3 import internals
 from interference_sb3.transfer.actors import PolicyActor, actor_of
 
 _COLUMNS = ("timestep", "cosine", "open_share", "loss")
@@ -205,7 +205,7 @@ class AuxiliaryLossCallback(BaseCallback):
         )
         self._rows.append(row)
         self._steps.clear()
-        _, writer = capture.log_destination(self.model)
+        _, writer = internals.log_destination(self.model)
         if writer is not None:
             for column, value in zip(_COLUMNS[1:], row[1:], strict=True):
                 if not math.isnan(value):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from interference_monitor import Transitions, as_observations, map_observations, whole_number
 from interference_monitor.transfer import count_rows, take_rows
-from interference_sb3 import conventions
+from interference_sb3 import layout
 
 CHUNK_ROWS = 1_024
 
@@ -32,7 +32,7 @@ def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
             f"actions, but is a {type(source).__name__}."
         )
     _check("`demonstrations`", observations, policy)
-    actions = conventions.fit("`demonstrations`", "actions", actions, policy.action_space)
+    actions = layout.fit("`demonstrations`", "actions", actions, policy.action_space)
     if count_rows(observations) != len(actions):
         raise ValueError(
             f"`demonstrations` has {count_rows(observations):,} observations and {len(actions):,} "
@@ -141,7 +141,7 @@ def _check(what: str, observations: Any, policy: Any) -> Any:
     if not count_rows(observations):
         raise ValueError(f"{what} has no rows.")
     for index, chunk in enumerate(chunks(observations)):
-        rows = conventions.fit(what, "observations", chunk, policy.observation_space)
+        rows = layout.fit(what, "observations", chunk, policy.observation_space)
         map_observations(
             lambda part, first=index * CHUNK_ROWS: _check_finite(what, "observations", part, first),  # type: ignore[misc]
             rows,

@@ -6,7 +6,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from interference_monitor import transfer
-from interference_sb3 import conventions
+from interference_sb3 import layout
 from interference_sb3.transfer.actors import PolicyActor, QActor, actor_of
 from interference_sb3.transfer.demonstrations import chunks, load_demonstrations, load_observations
 
@@ -54,8 +54,6 @@ def _start_statistics(actor: PolicyActor, data: list[Any]) -> None:
     """A new `VecNormalize` would rescale the inputs at the first steps of RL, and undo the work."""
     if actor.has_new_normaliser:
         for chunk in (chunk for observations in data for chunk in chunks(observations)):
-            rows = conventions.fit(
-                "The data", "observations", chunk, actor.policy.observation_space
-            )
+            rows = layout.fit("The data", "observations", chunk, actor.policy.observation_space)
             for key, part in actor.statistics.items():
                 part.update(rows if key is None else rows[key])

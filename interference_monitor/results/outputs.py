@@ -12,11 +12,11 @@ from statistics import fmean
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.history import History, pack
-from interference_monitor.measurements import Measurements
-from interference_monitor.record import RecordWriter
-from interference_monitor.tensorboard import write_text, write_window
-from interference_monitor.windows import WindowSummariser, divergence_in
+from interference_monitor.evaluation.measurements import Measurements
+from interference_monitor.results.history import History, pack
+from interference_monitor.results.record import RecordWriter
+from interference_monitor.results.tensorboard import write_text, write_window
+from interference_monitor.results.windows import WindowSummariser, divergence_in
 
 _LOGGER = logging.getLogger("interference_monitor")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from interference_monitor import InterferenceMonitor
-from interference_sb3.capture import BufferReader, StepReader, new_episodes
+from interference_sb3.internals import BufferReader, StepReader, new_episodes
 
 # How late a finished window may be written when no update follows it.
 _IDLE_STEPS = 64

@@ -8,9 +8,9 @@ from statistics import fmean
 
 import numpy as np
 
-from interference_monitor.measurements import Measurements, WorstUpdate
+from interference_monitor.evaluation.measurements import Measurements, WorstUpdate
 from interference_monitor.measures import pointwise_interference
-from interference_monitor.sampling import Estimate, UpdateSample
+from interference_monitor.sampling.statistics import Estimate, UpdateSample
 
 STDERR = "stderr/"
 DEFAULT_WINDOW = 2_000

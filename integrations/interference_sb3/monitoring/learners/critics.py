@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Steppable, Workload
-from interference_sb3.learners.base import ModelLearner, env_steps_per_update
+from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
 
 _LEAST_ENTROPY = -3.0
 

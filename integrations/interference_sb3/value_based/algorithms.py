@@ -26,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 
 from interference_monitor.learning import Bootstrap, Joint, Minibatch, Problem, UpdateRule
 from interference_sb3 import policies
-from interference_sb3.networks import QFunction, depends_on_mode, initialise_he
+from interference_sb3.value_based.networks import QFunction, depends_on_mode, initialise_he
 
 
 class UpdateSignals:

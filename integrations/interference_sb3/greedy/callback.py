@@ -7,8 +7,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from interference_monitor import ForgettingLog, History, check_name, private_rngs, whole_number
 from interference_monitor.transfer import evaluating
-from interference_sb3 import capture
-from interference_sb3.rollouts import GreedyRollouts
+from interference_sb3 import internals
+from interference_sb3.greedy.rollouts import GreedyRollouts
 
 PAPER_EPISODES = 40
 
@@ -80,12 +80,12 @@ class ForgettingCallback(BaseCallback):
         self._rollouts.check(model)
         if self._frequency is None and not hasattr(model, "exploration_rate"):
             raise ValueError(f"{type(model).__name__} has no iterations. Set `eval_freq`.")
-        self._period = self._frequency or capture.sync_calls(model) * model.n_envs
+        self._period = self._frequency or internals.sync_calls(model) * model.n_envs
         if model is not self._evaluated:
             self._log, self._evaluated = ForgettingLog(self._name), model
         _histories.setdefault(model, {})[self._name] = self._log.history
-        self._log.history.info.setup = capture.describe_setup(model)
-        self._log.start(*capture.log_destination(model), model.num_timesteps)
+        self._log.history.info.setup = internals.describe_setup(model)
+        self._log.start(*internals.log_destination(model), model.num_timesteps)
         self._due = (model.num_timesteps // self._period + 1) * self._period
 
     def _on_step(self) -> bool:

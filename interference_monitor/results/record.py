@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.history import History, RunInfo, row_type
+from interference_monitor.results.history import History, RunInfo, row_type
 
 FORMAT = "interference-monitor record"
 VERSION = 1

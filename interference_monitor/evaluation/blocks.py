@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from torch import nn
 
-from interference_monitor.replica import Replica
-from interference_monitor.structure import Structure
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.tracing import Structure
 
 BlockSpec: TypeAlias = str | Mapping[str, str | Sequence[str]]
 

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from interference_monitor import Batch, Outputs, Replica, Workload
-from interference_sb3.learners.base import ModelLearner
+from interference_sb3.monitoring.learners.base import ModelLearner
 
 
 class ValueLearner(ModelLearner):

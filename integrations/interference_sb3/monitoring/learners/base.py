@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from interference_monitor import InterferenceMonitor, Learner, Normaliser, StepHooks, Steppable
-from interference_sb3.normalisation import NormalisationTracker
+from interference_sb3.monitoring.normalisation import NormalisationTracker
 
 
 class ModelLearner(Learner):

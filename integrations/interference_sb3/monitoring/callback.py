@@ -20,10 +20,11 @@ from interference_monitor import (
     paper_recipe,
 )
 from interference_monitor.diagnosis import summarise
-from interference_sb3 import capture, conventions, forgetting
-from interference_sb3.feeds import Feed, ReplayFeed, RolloutFeed
-from interference_sb3.learners import learner_for, stock_class
-from interference_sb3.stretch import Stretch
+from interference_sb3 import internals, layout
+from interference_sb3.greedy.callback import history_of
+from interference_sb3.monitoring.attachment import Stretch
+from interference_sb3.monitoring.feeds import Feed, ReplayFeed, RolloutFeed
+from interference_sb3.monitoring.learners import learner_for, stock_class
 
 if TYPE_CHECKING:
     from interference_monitor.diagnosis import Summary
@@ -100,11 +101,11 @@ class InterferenceCallback(BaseCallback):
         """A uniform sample of the past, to save or to pass as another callback's `eval_set`."""
         if self._monitor is None or self._stretch is None:
             raise ValueError("There are no transitions before training has started.")
-        return conventions.from_model(self._monitor.transitions, self._stretch.model)
+        return layout.from_model(self._monitor.transitions, self._stretch.model)
 
     def summary(self) -> "Summary":
         """The run in a few lines; print it."""
-        greedy = forgetting.history_of(self._stretch.model) if self._stretch else None
+        greedy = history_of(self._stretch.model) if self._stretch else None
         return summarise(self.history, greedy)
 
     @contextmanager
@@ -156,17 +157,17 @@ class InterferenceCallback(BaseCallback):
             previous = None
             monitor = InterferenceMonitor(learner, **self._settings_for(model))
             feed = self._feed_for(model, monitor)
-        folder, writer = capture.log_destination(model)
-        monitor.history.info.setup = capture.describe_setup(model)
+        folder, writer = internals.log_destination(model)
+        monitor.history.info.setup = internals.describe_setup(model)
         monitor.summarise = self.summary
         monitor.start(
             learner,
-            sample=conventions.sample_row(model),
+            sample=layout.sample_row(model),
             folder=folder,
             writer=writer,
             x_axis=x_axis,
             timestep=model.num_timesteps,
-            total_timesteps=capture.planned_timesteps(model) if x_axis == "timestep" else None,
+            total_timesteps=internals.planned_timesteps(model) if x_axis == "timestep" else None,
         )
         feed.start()
         for note in self._notes(model, is_first=previous is None):
@@ -192,12 +193,12 @@ class InterferenceCallback(BaseCallback):
         eval_set = self._settings.eval_set
         if not isinstance(eval_set, Transitions):
             return vars(self._settings)
-        if not (capture.has_raw_observations(model) and capture.has_raw_rewards(model)):
+        if not (internals.has_raw_observations(model) and internals.has_raw_rewards(model)):
             raise ValueError(
                 "`eval_set` cannot be normalised, because another wrapper changes steps "
                 "after VecNormalize. Make VecNormalize the outermost wrapper."
             )
-        return vars(self._settings) | {"eval_set": conventions.for_model(eval_set, model)}
+        return vars(self._settings) | {"eval_set": layout.for_model(eval_set, model)}
 
     def _feed_for(self, model: Any, monitor: InterferenceMonitor) -> Feed:
         if self._settings.eval_set is not None:
@@ -218,11 +219,11 @@ class InterferenceCallback(BaseCallback):
             return
         if n_steps > 1:
             yield f"The TD error spans up to {n_steps} steps, as in training."
-        if not capture.has_raw_rewards(model):
+        if not internals.has_raw_rewards(model):
             yield "A wrapper follows VecNormalize, so rewards stay normalised as first seen."
         if isinstance(buffer, HerReplayBuffer):
             yield "HER: rows are the transitions as they happened, with no relabelled goals."
-        if not capture.has_raw_observations(model):
+        if not internals.has_raw_observations(model):
             yield "A wrapper follows VecNormalize, so observations stay normalised as first seen."
         if is_first and model.num_timesteps and not (buffer and buffer.size()):
             yield f"Resumed with no stored transitions: the past starts at {model.num_timesteps:,}."

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
-from interference_sb3.acrobot import BatchedAcrobot
+from interference_sb3.greedy.acrobot import BatchedAcrobot
 
 
 def evaluation_env(name: str, count: int, **options: Any) -> VectorEnv[Any, Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from interference_monitor.reservoir import Fetch, Reservoir
+from interference_monitor.sampling.reservoir import Fetch, Reservoir
 from interference_monitor.transitions import Transitions, map_observations
 
 _MAX_STAGED_STEPS = 1024

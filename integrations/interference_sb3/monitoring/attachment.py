@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from interference_monitor import InterferenceMonitor, StepHooks
-from interference_sb3.feeds import Feed
-from interference_sb3.learners import ModelLearner, learner_for
+from interference_sb3.monitoring.feeds import Feed
+from interference_sb3.monitoring.learners import ModelLearner, learner_for
 
 
 class Stretch:

@@ -2,10 +2,20 @@
 
 from typing import Any
 
-from interference_sb3.learners.base import ModelLearner
-from interference_sb3.learners.critics import CrossQLearner, SACLearner, TD3Learner, TQCLearner
-from interference_sb3.learners.discrete import APILearner, DQNLearner, QRDQNLearner, StagedLearner
-from interference_sb3.learners.on_policy import TRPOLearner, ValueLearner
+from interference_sb3.monitoring.learners.base import ModelLearner
+from interference_sb3.monitoring.learners.critics import (
+    CrossQLearner,
+    SACLearner,
+    TD3Learner,
+    TQCLearner,
+)
+from interference_sb3.monitoring.learners.discrete import (
+    APILearner,
+    DQNLearner,
+    QRDQNLearner,
+    StagedLearner,
+)
+from interference_sb3.monitoring.learners.on_policy import TRPOLearner, ValueLearner
 
 __all__ = ["ModelLearner", "learner_for", "stock_class"]
 

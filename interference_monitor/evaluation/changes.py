@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from interference_monitor import measures
-from interference_monitor.blocks import partition
-from interference_monitor.companions import Companions, error_split
-from interference_monitor.evaluator import Evaluator
-from interference_monitor.measurements import Measurements, worst_of
-from interference_monitor.precision import full_precision
-from interference_monitor.probe import Probe, ProbeSampler, whole_probe
+from interference_monitor.evaluation.blocks import partition
+from interference_monitor.evaluation.companions import Companions, error_split
+from interference_monitor.evaluation.measurements import Measurements, worst_of
+from interference_monitor.evaluation.precision import full_precision
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.snapshots import Update, snapshots_for
+from interference_monitor.evaluation.tracing import trace
+from interference_monitor.evaluation.values import Evaluator
 from interference_monitor.randomness import draws_random_numbers, private_torch_rng
-from interference_monitor.replica import Replica
-from interference_monitor.reservoir import Reservoir
-from interference_monitor.schedule import CostModel, Sizes, count_flops
+from interference_monitor.sampling.probe import Probe, ProbeSampler, whole_probe
+from interference_monitor.sampling.reservoir import Reservoir
+from interference_monitor.sampling.schedule import CostModel, Sizes, count_flops
 from interference_monitor.settings import Settings
-from interference_monitor.snapshots import Update, snapshots_for
-from interference_monitor.structure import trace
 from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 

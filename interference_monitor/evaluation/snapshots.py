@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from interference_monitor.replica import Replica, padding_after
+from interference_monitor.evaluation.replica import Replica, padding_after
 from interference_monitor.td import Normaliser
 
 _MAX_UPDATES = 512

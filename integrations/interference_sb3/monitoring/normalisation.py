@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from interference_monitor import Transitions
-from interference_sb3 import capture
+from interference_sb3 import internals
 
 
 class FrozenNormalisation:
@@ -34,8 +34,8 @@ class NormalisationTracker:
 
     def __init__(self, model: Any) -> None:
         self._wrapper: VecNormalize = model.get_vec_normalize_env()
-        self._observations = capture.has_raw_observations(model)
-        self._rewards = capture.has_raw_rewards(model)
+        self._observations = internals.has_raw_observations(model)
+        self._rewards = internals.has_raw_rewards(model)
         self._key: list[Any] = []
         self._frozen: FrozenNormalisation | None = None
 

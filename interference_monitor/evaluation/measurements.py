@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.probe import Probe
-from interference_monitor.snapshots import Update
+from interference_monitor.evaluation.snapshots import Update
+from interference_monitor.sampling.probe import Probe
 from interference_monitor.transitions import Transitions, map_observations
 
 HARMED_ROWS = 3

@@ -7,11 +7,11 @@ from contextlib import suppress
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.history import History, latest_branch
-from interference_monitor.log import Output
 from interference_monitor.measures import iteration_forgetting, tail_mean
-from interference_monitor.record import read_record
-from interference_monitor.tensorboard import write_points
+from interference_monitor.results.history import History, latest_branch
+from interference_monitor.results.outputs import Output
+from interference_monitor.results.record import read_record
+from interference_monitor.results.tensorboard import write_points
 
 
 class ForgettingLog:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from interference_monitor.blocks import Blocks
-from interference_monitor.replica import Replica
-from interference_monitor.snapshots import States
-from interference_monitor.structure import DenseLayer, Structure, input_of_layer
+from interference_monitor.evaluation.blocks import Blocks
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.snapshots import States
+from interference_monitor.evaluation.tracing import DenseLayer, Structure, input_of_layer
 from interference_monitor.td import Batch, Learner, Outputs, join_outputs
 
 # Hidden activations of about this many numbers still fit in a core's cache.

@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from interference_monitor.blocks import layer_of
-from interference_monitor.probe import Probe
-from interference_monitor.replica import Replica
-from interference_monitor.snapshots import Snapshots, Update
-from interference_monitor.structure import ACTIVATIONS, Structure
+from interference_monitor.evaluation.blocks import layer_of
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.snapshots import Snapshots, Update
+from interference_monitor.evaluation.tracing import ACTIVATIONS, Structure
+from interference_monitor.sampling.probe import Probe
 from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 

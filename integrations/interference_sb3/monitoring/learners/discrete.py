@@ -6,8 +6,8 @@ import torch
 
 from interference_monitor import Batch, Outputs, QLearner, Steppable, Workload
 from interference_monitor.learning import Joint, OnlineAware
-from interference_sb3 import capture
-from interference_sb3.learners.base import ModelLearner, env_steps_per_update
+from interference_sb3 import internals
+from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
 
 
 class DQNLearner(ModelLearner):
@@ -15,7 +15,7 @@ class DQNLearner(ModelLearner):
         super().__init__(model)
         self._q = self._q_learner()
         self.network, self.target = self._q.network, self._q.target
-        self.iteration = capture.sync_counter(model, self.target)  # type: ignore[method-assign]
+        self.iteration = internals.sync_counter(model, self.target)  # type: ignore[method-assign]
         self.description = self._q.description
         self.workload = Workload(4 * model.batch_size, env_steps=env_steps_per_update(model))
 

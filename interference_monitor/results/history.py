@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.measurements import Measurements
+from interference_monitor.evaluation.measurements import Measurements
 from interference_monitor.measures import pointwise_interference
-from interference_monitor.sampling import UpdateSample
+from interference_monitor.sampling.statistics import UpdateSample
 
 MIN_ITERATION = 20
 FIXED_ITERATION = 200

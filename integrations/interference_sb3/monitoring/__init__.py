@@ -1,0 +1,1 @@
+"""`InterferenceCallback`, and what it needs to know of each algorithm."""

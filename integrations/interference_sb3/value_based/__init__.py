@@ -1,0 +1,1 @@
+"""DQN, fitted Q iteration and approximate policy iteration."""

@@ -1,0 +1,1 @@
+"""From saved weights to TD errors."""

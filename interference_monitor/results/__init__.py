@@ -1,0 +1,1 @@
+"""What was measured, in memory and in its outputs."""

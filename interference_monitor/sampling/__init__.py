@@ -1,0 +1,1 @@
+"""Which transitions and which updates are measured."""
