@@ -9,6 +9,7 @@ from interference_monitor.randomness import private_rngs
 from interference_monitor.results.forgetting import ForgettingLog
 from interference_monitor.results.history import History, RunInfo
 from interference_monitor.results.record import read_record
+from interference_monitor.results.tensorboard import write_points
 from interference_monitor.settings import Settings, check_name, paper_recipe, whole_number
 from interference_monitor.td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
 from interference_monitor.transitions import Transitions, as_observations, map_observations
@@ -38,4 +39,5 @@ __all__ = [
     "private_rngs",
     "read_record",
     "whole_number",
+    "write_points",
 ]

@@ -143,11 +143,15 @@ class Transitions:
             )
 
 
-def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
-    """Apply `function` to an array, or to each array of a dict."""
-    if isinstance(observations, dict):
-        return {key: function(part) for key, part in observations.items()}
-    return function(observations)
+def map_observations(function: Callable[..., Any], *observations: Any) -> Any:
+    """Apply `function` to arrays, or key by key to dicts of arrays.
+
+    >>> map_observations(max, {"a": 1, "b": 5}, {"a": 2, "b": 3})
+    {'a': 2, 'b': 5}
+    """
+    if isinstance(observations[0], dict):
+        return {key: function(*(part[key] for part in observations)) for key in observations[0]}
+    return function(*observations)
 
 
 def as_observations(name: str, value: Any) -> Observations:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Hashable
 from itertools import takewhile
 from typing import Any
@@ -24,6 +25,19 @@ from interference_monitor import Transitions, map_observations
 
 _NOT_SETUP = {"device", "env", "policy", "policy_kwargs", "tensorboard_log", "verbose"}
 _PASS_ALL_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
+
+
+class LearnCall:
+    """The `learn()` that is running now. An exception ends one without telling its callbacks."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._start_time = weakref.ref(model), model.start_time
+
+    @property
+    def is_current(self) -> bool:
+        """False once another `learn()` has begun."""
+        model = self._model()
+        return model is not None and bool(model.start_time == self._start_time)
 
 
 def sync_calls(model: Any) -> int:

@@ -30,6 +30,7 @@ def write_window(writer: SummaryWriter, name: str, blocks: Sequence[str], window
 
 
 def write_points(writer: SummaryWriter, step: int, points: Mapping[str, float]) -> None:
+    """Write a value for each tag, but no NaN."""
     _write(writer, _scalars(points), step)
 
 
