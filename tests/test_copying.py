@@ -4,17 +4,18 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN, RecurrentPPO
+from sb3_contrib import QRDQN, TQC, CrossQ, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from environments import Noise
+from environments import Logged, Noise
 from interference_monitor import transfer
 from interference_sb3 import FQI, copy_layers
-from runs import NoisyExtractor, changed, fingerprint, small, weights
+from interference_sb3.transfer.actors import actor_of
+from runs import DenseExtractor, NoisyExtractor, changed, fingerprint, small, weights
 
 pytestmark = pytest.mark.filterwarnings("error:The copied layers")
 RELU = {"activation_fn": nn.ReLU}
@@ -140,7 +141,70 @@ def test_layers_count_in_the_order_of_use():
             return self.second(self.first(rows))
 
     source, target = (small(policy_kwargs={"features_extractor_class": Backwards}) for _ in "st")
+    assert list(copy_layers(source, target, 1).copied) == ["q_net.features_extractor.second"]
+    source.learn(1)  # Only a real observation can show the order.
     assert list(copy_layers(source, target, 1).copied) == ["q_net.features_extractor.first"]
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO, SAC])
+@pytest.mark.parametrize("steps", [0, 16])
+def test_the_network_sees_only_observations_that_the_environment_gave(algorithm, steps):
+    env, seen = Logged(Noise(continuous=algorithm is SAC)), []
+
+    class Watched(DenseExtractor):
+        def forward(self, rows):
+            seen.extend(rows.tolist())
+            return super().forward(rows)
+
+    options = {"features_extractor_class": Watched}
+    source, target = (small(algorithm, env, options, seed=n) for n in (1, 2))
+    if steps:
+        source.learn(steps)
+    seen.clear()
+    assert not copy_layers(source, target).skipped
+    real = [step[3] for step in env.steps] + ([env._observation] if steps else [])
+    assert bool(seen) == bool(steps)
+    assert all(np.isclose(row, real).all(axis=1).any() for row in seen)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind", "options"),
+    [
+        (QRDQN, "dict", {}),
+        (FQI, "image", {}),
+        (PPO, "dict", {}),
+        (PPO, "image", {"share_features_extractor": False}),
+        (SAC, "vector", {"features_extractor_class": NoisyExtractor}),
+        (
+            SAC,
+            "vector",
+            {"features_extractor_class": DenseExtractor, "share_features_extractor": True},
+        ),
+        (TD3, "vector", {}),
+        (TQC, "vector", {}),
+        (CrossQ, "vector", {}),
+    ],
+)
+def test_with_no_observation_sb3s_own_layers_count_in_the_same_order(algorithm, kind, options):
+    is_continuous = algorithm not in (QRDQN, FQI)
+    noise = {"use_sde": True} if algorithm in (PPO, TQC) else {}
+    model = small(algorithm, Noise(kind, is_continuous), options, **noise)
+    actor = actor_of(model)
+    registered, traced = (
+        {name: [(layer.name, layer.form) for layer in on] for name, on in branches.items()}
+        for branches in (actor.branches(None), actor.branches(model.env.reset()))
+    )
+    assert registered == traced
+
+
+def test_freezing_stops_the_statistics_of_batch_renorm():
+    source, target = (small(CrossQ, "Pendulum-v1", seed=n).learn(30) for n in (1, 2))
+    frozen = copy_layers(source, target, 3, freeze=True).copied
+    before = weights(target.policy)
+    moved = [name for name in changed(before, target.learn(40).policy) if "steps" not in name]
+    assert any(f"{layer}.ra_mean" in before for layer in frozen)
+    assert any(name.endswith("ra_mean") for name in moved)
+    assert not [name for name in moved if name.rpartition(".")[0] in frozen]
 
 
 def test_what_the_weights_cannot_carry_is_warned_of(tmp_path):

@@ -1,13 +1,15 @@
 """The cosine gate against its formula, alone and inside real models."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sb3_contrib import QRDQN, TRPO, MaskablePPO
+from sb3_contrib import QRDQN, TRPO, CrossQ, MaskablePPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -263,6 +265,26 @@ def test_behind_a_closed_gate_only_a_head_inside_the_model_moves(algorithm, poli
     assert {name.split(".")[-2] for name in changed(weights(bare.policy), gated.policy)} == {
         "decoder"
     }
+
+
+def test_a_closed_gate_keeps_the_loss_out_of_batch_renorms_statistics():
+    rows = np.full((8, 3), 4.0), np.zeros((8, 2))
+    bare = small(CrossQ, Noise(continuous=True)).learn(48)
+    shut = AuxiliaryLossCallback(ImitationLoss(rows), threshold=1)
+    gated = small(CrossQ, Noise(continuous=True)).learn(48, shut)
+    assert len(shut.history["loss"])
+    assert not changed(weights(bare.policy), gated.policy)
+
+
+def test_a_finished_callback_goes_with_its_model_at_once():
+    model = small()
+    gc.disable()
+    try:
+        alive = weakref.ref(model.learn(30, AuxiliaryLossCallback(lambda b: b.outputs.sum())))
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_head_that_nothing_trains_is_warned_of():

@@ -72,6 +72,49 @@ def test_positive_weights_follow_the_formula_behind_norms_and_in_place_layers():
     assert body.training
 
 
+class Backbone(nn.Module):
+    """Each of its two parts runs inside `wrap`."""
+
+    def __init__(self):
+        super().__init__()
+        self.wrap = lambda part: part
+        self.maps = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(inplace=True))
+        self.dense = nn.Sequential(nn.Flatten(), nn.Linear(4 * 6 * 6, 5), nn.Tanh())
+        self.head = nn.Linear(5, 3)
+
+    def forward(self, images):
+        return self.head(self.wrap(self.dense)(self.wrap(self.maps)(images)).clone())
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.no_grad(), torch.inference_mode(), lambda part: lambda rows: part(rows).detach()],
+    ids=["no_grad", "inference_mode", "detach"],
+)
+def test_a_frozen_backbone_has_the_map_of_a_free_one(wrap):
+    torch.manual_seed(0)
+    network, images = Backbone(), torch.rand(4, 1, 8, 8)
+    expected = transfer.grad_cam(network, images, form="positive_weights")
+    network.wrap = lambda part: wrap(part.forward)
+    with torch.inference_mode():
+        assert transfer.grad_cam(network, images, form="positive_weights").equal(expected)
+    assert transfer.grad_cam(network, images, form="positive_weights").equal(expected)
+    assert expected.any()
+    assert torch.is_grad_enabled()
+
+
+def test_a_detach_within_a_formula_keeps_its_meaning_and_a_cut_graph_is_refused():
+    torch.manual_seed(0)
+    network, images = Backbone(), torch.rand(4, 1, 8, 8)
+    options = {"form": "positive_weights", "normalise": False}
+    expected = transfer.grad_cam(network, images, **options)
+    network.head.register_forward_hook(lambda _, args, scores: (scores + scores.detach()) / 2)
+    torch.testing.assert_close(transfer.grad_cam(network, images, **options), expected / 2)
+    network.wrap = lambda part: lambda rows: torch.tensor(part(rows).tolist())
+    with pytest.raises(ValueError, match="No gradient leads"):
+        transfer.grad_cam(network, images)
+
+
 def test_one_observation_in_either_layout_and_nothing_is_disturbed():
     model = small(PPO, wide_images())
     copy_layers(model, model, 3, freeze=True)

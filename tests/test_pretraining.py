@@ -111,6 +111,24 @@ def test_a_dataset_its_id_and_its_arrays_give_the_same_model(kind):
     assert not any(changed(weights(models[0].policy), model.policy) for model in models)
 
 
+def test_the_seed_decides_and_the_global_generators_are_never_touched():
+    def states():
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+        )
+
+    models, during = [small(PPO, Noise()) for _ in range(3)], []
+    for model, seed in zip(models, (5, 5, 6), strict=True):
+        torch.rand(1), np.random.rand()
+        before = states()
+        model.policy.action_net.register_forward_hook(lambda *_: during.append(states() == before))  # noqa: B023
+        pretrain(model, (ROWS, LABELS), unlabelled=ROWS, epochs=1, progress=False, seed=seed)
+    assert set(during) == {True}
+    assert [bool(changed(weights(models[0].policy), m.policy)) for m in models[1:]] == [False, True]
+
+
 def test_images_are_read_in_batches(tmp_path):
     frames = np.lib.format.open_memmap(tmp_path / "f.npy", "w+", np.uint8, (40_000, 36, 36, 1))
     model = small(PPO, Noise("image"), {"features_extractor_class": _MeanPixel})

@@ -232,3 +232,8 @@ def _set_row(observations: Any, row: int, value: Any) -> None:
             _set_row(array, row, value[key])
     else:  # Undoing the normalisation leaves whole numbers a little off.
         observations[row] = np.rint(value) if observations.dtype.kind in "iu" else value
+
+
+def last_observations(fields: dict[str, Any]) -> Any:
+    """What the policy was last given by each environment, or None. `fields` may be saved ones."""
+    return fields.get("_last_obs")

@@ -2,16 +2,17 @@
 
 import math
 import os
-from contextlib import suppress
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.measures import iteration_forgetting, tail_mean
-from interference_monitor.results.history import History, latest_branch
+from interference_monitor.results.history import History
 from interference_monitor.results.outputs import Output
-from interference_monitor.results.record import read_record
 from interference_monitor.results.tensorboard import write_points
+from interference_monitor.results.trail import Evaluation, Trail, own_evaluations
 
 
 class ForgettingLog:
@@ -20,37 +21,45 @@ class ForgettingLog:
     def __init__(self, name: str) -> None:
         self.history = History()
         self._output = Output(self.history, name, None, None)
-        self._returns: list[float] = []
+        self._name = name
+        self._evaluations: list[Evaluation] = []
+        self._trail: Trail | None = None
 
     @property
     def tail_mean(self) -> float | None:
         """Forgetting across iterations: the mean of the worst 10%. It needs two evaluations."""
-        forgetting = iteration_forgetting(self._returns)[1:]
-        return tail_mean(forgetting) if len(forgetting) else None
+        return _tail(self._returns())
 
-    def start(
-        self, folder: str | os.PathLike[str] | None, writer: SummaryWriter | None, timestep: int
-    ) -> None:
-        """Write to a run's folder from now on. A resumed run remembers the returns found there."""
-        name = self._output.name
-        if folder and timestep and not self._returns:
-            with suppress(OSError, ValueError):  # No earlier record is no reason not to train.
-                earlier = latest_branch(read_record(folder, name).evaluations)
-                for row in np.flatnonzero(earlier["timestep"] <= timestep):
-                    self.history.add_evaluation({n: cells[row] for n, cells in earlier.items()})
-                    self._returns.append(earlier["return"][row])
-        self._output = Output(self.history, name, folder, writer)
+    def resume(self, folders: Iterable[Path], marks: Collection[str]) -> None:
+        """Take up the evaluations in `folders` that one of a checkpoint's `marks` vouches for."""
+        for evaluation in own_evaluations(folders, self._name, marks):
+            self._keep(evaluation)
+
+    def start(self, folder: str | os.PathLike[str] | None, writer: SummaryWriter | None) -> None:
+        """Write to a run's folder from now on."""
+        if not folder:
+            self._trail = None
+        elif self._trail is None or self._trail.folder != Path(folder).absolute():
+            self._trail = Trail(Path(folder).absolute(), self._name, self._evaluations)
+        self._output = Output(self.history, self._name, folder, writer)
+
+    def mark(self, mark: str) -> None:
+        """`mark` names something that only checkpoints made from now on can hold."""
+        if self._trail and self._evaluations:
+            self._trail.add_mark(mark)
 
     def add(self, timestep: int, returns: np.ndarray) -> None:
         """Note the return of each episode of one evaluation."""
-        self._returns.append(float(returns.mean()))
+        means = [*self._returns(), float(returns.mean())]
         stderr = returns.std(ddof=1) / math.sqrt(len(returns)) if len(returns) > 1 else math.nan
-        forgetting, tail = float(iteration_forgetting(self._returns)[-1]), self.tail_mean
-        points = {"return": self._returns[-1], "forgetting": forgetting}
+        forgetting, tail = float(iteration_forgetting(means)[-1]), _tail(means)
+        points = {"return": means[-1], "forgetting": forgetting}
         points["tail"] = math.nan if tail is None else tail
         row = {"timestep": timestep, "stderr/return": float(stderr), **points}
         self.history.info.timestep = timestep
-        self.history.add_evaluation(row)
+        self._keep(row)
+        if self._trail:
+            self._trail.add_evaluation(row)
         output = self._output
         with output.writing():
             if output.record:
@@ -58,3 +67,15 @@ class ForgettingLog:
             if output.writer:
                 tagged = {f"{output.name}/{tag}": value for tag, value in points.items()}
                 write_points(output.writer, timestep, tagged)
+
+    def _keep(self, evaluation: Evaluation) -> None:
+        self._evaluations.append(evaluation)
+        self.history.add_evaluation(evaluation)
+
+    def _returns(self) -> list[float]:
+        return [evaluation["return"] for evaluation in self._evaluations]
+
+
+def _tail(returns: list[float]) -> float | None:
+    forgetting = iteration_forgetting(returns)[1:]
+    return tail_mean(forgetting) if len(forgetting) else None

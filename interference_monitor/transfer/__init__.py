@@ -3,8 +3,8 @@
 from interference_monitor.transfer.actor import Actor, distillation_loss, evaluating
 from interference_monitor.transfer.copying import Copied, Route, copy_along, copy_layers
 from interference_monitor.transfer.grad_cam import Form, grad_cam
-from interference_monitor.transfer.layers import Layer, layers_of
-from interference_monitor.transfer.lesson import count_rows, take_rows
+from interference_monitor.transfer.imitation import count_rows, take_rows
+from interference_monitor.transfer.layers import Layer, keeps_statistics, layers_among, layers_of
 from interference_monitor.transfer.overlays import overlay, sheet
 from interference_monitor.transfer.pretraining import Pretrained, pretrain
 
@@ -21,6 +21,8 @@ __all__ = [
     "distillation_loss",
     "evaluating",
     "grad_cam",
+    "keeps_statistics",
+    "layers_among",
     "layers_of",
     "overlay",
     "pretrain",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from interference_monitor.settings import whole_number
-from interference_monitor.transfer.layers import Layer, layers_of
+from interference_monitor.transfer.layers import Layer, keeps_statistics, layers_of
 
 Choice: TypeAlias = int | str | Sequence[str] | None
 
@@ -145,5 +145,5 @@ def _freeze(layer: Layer) -> None:
         parameter.requires_grad_(False)
         parameter.grad = None
     for module in (layer.module, *layer.companions):
-        if getattr(module, "track_running_stats", False):
+        if keeps_statistics(module):
             module.momentum = 0.0  # type: ignore[assignment]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from interference_monitor.transfer.actor import Actor, evaluating
 
@@ -42,10 +43,10 @@ def grad_cam(
         raise ValueError(f"`form` must be one of {get_args(Form)}, but is {form!r}.")
     actor = network if isinstance(network, Actor) else Actor(network)
     inputs = actor.inputs(inputs) if isinstance(inputs, np.ndarray) else inputs
-    with torch.enable_grad(), evaluating(actor.network):
-        scores, maps = _tapped(lambda: actor.outputs(inputs), layer or actor.network)
-        chosen = scores.argmax(dim=1) if action is None else _checked(action, scores)
-        (gradients,) = torch.autograd.grad(scores.gather(1, chosen[:, None]).sum(), maps)
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(actor.network):
+        maps, gradients = _maps_and_gradients(
+            lambda: actor.outputs(inputs), layer or actor.network, action
+        )
     weights = gradients.mean(dim=(2, 3), keepdim=True)
     heat = ((weights if form == "standard" else weights.relu()) * maps.detach()).sum(1, True).relu()
     heat = functional.interpolate(heat, size or inputs.shape[-2:], mode="bilinear")[:, 0]
@@ -53,6 +54,53 @@ def grad_cam(
         peaks = heat.amax(dim=(1, 2), keepdim=True)
         heat = heat / torch.where(peaks > 0, peaks, 1)
     return heat
+
+
+def _maps_and_gradients(
+    forward: Callable[[], torch.Tensor], layer: nn.Module, action: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    # A `detach` may be part of a formula, so it is ignored only where it cuts off the maps.
+    for ignores_detach in (False, True):
+        with _KeepGraph(ignores_detach):
+            scores, maps = _tapped(forward, layer)
+        chosen = scores.argmax(dim=1) if action is None else _checked(action, scores)
+        score = scores.gather(1, chosen[:, None]).sum()
+        if score.requires_grad:
+            (gradients,) = torch.autograd.grad(score, maps, allow_unused=True)
+            if gradients is not None:
+                return maps, gradients
+    raise ValueError(
+        "No gradient leads from the action's score to the feature maps. Choose a `layer` that "
+        "the score is computed from."
+    )
+
+
+class _KeepGraph(TorchFunctionMode):
+    """Records all that follows from the maps, and nothing else, whatever mode a layer asks for.
+
+    A frozen backbone often runs under `no_grad` or `inference_mode`.
+    """
+
+    def __init__(self, ignores_detach: bool) -> None:
+        super().__init__()
+        self._ignored = (torch.detach, torch.Tensor.detach) if ignores_detach else ()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        follows_maps = _follows_maps([*args, *kwargs.values()])
+        if follows_maps and func in self._ignored:
+            return args[0]
+        with torch.inference_mode(False), torch.set_grad_enabled(follows_maps):
+            return func(*args, **kwargs)
+
+
+def _follows_maps(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_follows_maps, value))
+    is_weight = isinstance(value, nn.Parameter)
+    return isinstance(value, torch.Tensor) and value.requires_grad and not is_weight
 
 
 def _tapped(
@@ -68,7 +116,7 @@ def _tapped(
         follows = bool(args) and args[0] is passed_on and (is_activation or type(module) in _NORMS)
         if isinstance(output, torch.Tensor) and output.ndim == 4:  # noqa: SIM102
             if module is layer or isinstance(module, nn.Conv2d) or follows:
-                maps = output.detach().requires_grad_()
+                maps = output.data.requires_grad_()  # `detach` may be ignored just now.
                 passed_on = output = maps.clone()  # The next layer may work in place.
         return output
 

@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from interference_monitor.randomness import private_rngs
 from interference_monitor.settings import whole_number
 from interference_monitor.transfer.actor import Actor, evaluating
-from interference_monitor.transfer.lesson import Lesson
+from interference_monitor.transfer.imitation import ImitationTrainer
 
 MIN_STEPS = 20
 
@@ -79,6 +78,7 @@ def pretrain(
     :param validation: the share of the rows to hold out, in stretches of consecutive ones.
     :param balanced: draw each action equally often.
     :param largest_output: afterwards, scale the last layer so that this is its largest output.
+    :param seed: for the split and the batches. Dropout draws from torch's generator, as always.
     """
     actor = network if isinstance(network, Actor) else Actor(network)
     epochs, patience, batch_size = (
@@ -88,16 +88,24 @@ def pretrain(
     if largest_output is not None and not 0 < largest_output < math.inf:
         raise ValueError(f"`largest_output` must be above 0, but is {largest_output!r}.")
     original = copy.deepcopy(actor.network.state_dict())
-    with private_rngs(actor.device, seed), evaluating(actor.network), torch.enable_grad():
-        lesson = Lesson(actor, observations, np.asarray(actions), unlabelled, validation, balanced)
-        optimizer = torch.optim.Adam(
-            lesson.parameters(), learning_rate, weight_decay=weight_decay, fused=True
+    with evaluating(actor.network), torch.enable_grad():
+        trainer = ImitationTrainer(
+            actor,
+            observations,
+            np.asarray(actions),
+            unlabelled,
+            validation,
+            balanced,
+            np.random.default_rng(seed),
         )
-        step = partial(lesson.step, optimizer, weight=reconstruction_weight)
+        optimizer = torch.optim.Adam(
+            trainer.parameters(), learning_rate, weight_decay=weight_decay, fused=True
+        )
+        step = partial(trainer.step, optimizer, weight=reconstruction_weight)
         try:
-            result = _fit(lesson, step, epochs, patience, batch_size, progress)
+            result = _fit(trainer, step, epochs, patience, batch_size, progress)
             if largest_output is not None:
-                lesson.scale_head(largest_output)
+                trainer.scale_head(largest_output)
         except BaseException:
             actor.network.load_state_dict(original)
             raise
@@ -107,7 +115,7 @@ def pretrain(
 
 
 def _fit(
-    lesson: Lesson,
+    trainer: ImitationTrainer,
     step: Callable[[np.ndarray], torch.Tensor],
     epochs: int,
     patience: int,
@@ -117,26 +125,26 @@ def _fit(
     """Leaves the network with the weights of its best epoch."""
     rows: list[tuple[float, float, float]] = []
     kept, best, best_score = 0, {}, (-math.inf, -math.inf)
-    steps = max(MIN_STEPS, -(-len(lesson.training) // batch_size))
+    steps = max(MIN_STEPS, -(-len(trainer.training) // batch_size))
     with tqdm(total=epochs * steps, desc="Pre-training", disable=not progress) as bar:
         while len(rows) < min(epochs, kept + patience):
             losses = []
-            with lesson.epoch(batch_size):
-                for batch in lesson.batches(steps, batch_size):
+            with trainer.epoch(batch_size):
+                for batch in trainer.batches(steps, batch_size):
                     losses.append(step(batch))
                     bar.update()
             loss = torch.stack(losses).mean().item()
-            if not (math.isfinite(loss) and all(p.isfinite().all() for p in lesson.parameters())):
+            if not (math.isfinite(loss) and all(p.isfinite().all() for p in trainer.parameters())):
                 raise ValueError("Pre-training diverged. Lower `learning_rate`.")
-            held_out, accuracy = lesson.validate()
+            held_out, accuracy = trainer.validate()
             rows.append((loss, held_out, accuracy))
             bar.set_postfix(loss=loss, validation_loss=held_out, refresh=False)
             score = np.nan_to_num(accuracy), -np.nan_to_num(held_out)
             if score >= best_score:  # With no validation, that keeps the latest.
                 kept, best_score = len(rows), score
-                best = copy.deepcopy(lesson.network.state_dict())
+                best = copy.deepcopy(trainer.network.state_dict())
         bar.total = bar.n
-    lesson.network.load_state_dict(best)
+    trainer.network.load_state_dict(best)
     names = ("loss", "validation_loss", "validation_accuracy")
     history = dict(zip(names, np.array(rows).T, strict=True))
-    return Pretrained(history, kept, len(lesson.training), len(lesson.held_out))
+    return Pretrained(history, kept, len(trainer.training), len(trainer.held_out))

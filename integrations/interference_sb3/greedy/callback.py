@@ -1,6 +1,9 @@
 """The callback that tracks the greedy policy's return, and its falls from the best."""
 
+import logging
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -8,9 +11,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from interference_monitor import ForgettingLog, History, check_name, private_rngs, whole_number
 from interference_monitor.transfer import evaluating
 from interference_sb3 import internals
+from interference_sb3.greedy.marks import EpisodeMarks, folders_of_runs, marks_of, weights_mark
 from interference_sb3.greedy.rollouts import GreedyRollouts
 
 PAPER_EPISODES = 40
+
+_LOGGER = logging.getLogger("interference_monitor")
 
 _histories: "weakref.WeakKeyDictionary[Any, dict[str, History]]" = weakref.WeakKeyDictionary()
 
@@ -55,6 +61,7 @@ class ForgettingCallback(BaseCallback):
         self._discounted, self._random_first, self._name = discounted, random_first_action, name
         self._log = ForgettingLog(name)
         self._evaluated: Any = None
+        self._has_failed = False
 
     @classmethod
     def paper(cls, eval_env: Any, **overrides: Any) -> "ForgettingCallback":
@@ -77,24 +84,44 @@ class ForgettingCallback(BaseCallback):
         model: Any = self.model
         if self.parent is not None:
             raise ValueError("Pass ForgettingCallback to `learn` itself, and set its `eval_freq`.")
-        self._rollouts.check(model)
+        self._rollouts.check(model, self._random_first)
         if self._frequency is None and not hasattr(model, "exploration_rate"):
             raise ValueError(f"{type(model).__name__} has no iterations. Set `eval_freq`.")
         self._period = self._frequency or internals.sync_calls(model) * model.n_envs
-        if model is not self._evaluated:
-            self._log, self._evaluated = ForgettingLog(self._name), model
-        _histories.setdefault(model, {})[self._name] = self._log.history
-        self._log.history.info.setup = internals.describe_setup(model)
-        self._log.start(*internals.log_destination(model), model.num_timesteps)
         self._due = (model.num_timesteps // self._period + 1) * self._period
+        self._episodes = EpisodeMarks(model)
+        is_new = model is not self._evaluated
+        if is_new:
+            self._log, self._evaluated, self._has_failed = ForgettingLog(self._name), model, False
+        _histories.setdefault(model, {})[self._name] = self.history
+        with self._training_goes_on("Starting the record"):
+            self.history.info.setup = internals.describe_setup(model)
+            folder, writer = internals.log_destination(model)
+            if is_new and model.num_timesteps:
+                self._resume(folder)
+            self._log.start(folder, writer)
 
     def _on_step(self) -> bool:
+        if mark := self._episodes.due(self.model):
+            self._log.mark(mark)
         # One step late, when the updates and the target sync of the due timestep are done.
-        self._evaluate_if_due(self.num_timesteps - self.training_env.num_envs)
+        self._evaluate_if_due(self.num_timesteps - self.model.n_envs)
         return True
 
     def _on_training_end(self) -> None:
         self._evaluate_if_due(self.model.num_timesteps)
+        with self._training_goes_on("Ending the record"):
+            self._log.mark(weights_mark(self.model))
+        self.locals = {}  # They lead back to this callback, which would keep the model alive.
+
+    def _resume(self, folder: str | None) -> None:
+        if folder:
+            self._log.resume(folders_of_runs(folder), marks_of(self.model))
+        if not len(self.history.evaluations["return"]):
+            self.history.info.notes.append(
+                "No earlier evaluations are known to be this run's, so forgetting counts from "
+                f"timestep {self.model.num_timesteps:,}."
+            )
 
     def _evaluate_if_due(self, timestep: int) -> None:
         if timestep < self._due:
@@ -103,8 +130,23 @@ class ForgettingCallback(BaseCallback):
         timestep -= timestep % self._period
         self._due = timestep + self._period
         gamma = model.gamma if self._discounted else 1.0
-        with evaluating(model.policy), private_rngs(model.device, self._seed):
-            returns = self._rollouts.returns(
-                model, self._seed, gamma, self._random_first, self._max_steps
-            )
-        self._log.add(timestep, returns)
+        with self._training_goes_on(f"The evaluation at timestep {timestep:,}"):
+            # The user's environment may draw from the global generators.
+            with evaluating(model.policy), private_rngs(model.device, self._seed):
+                returns = self._rollouts.returns(
+                    model, self._seed, gamma, self._random_first, self._max_steps
+                )
+            self._episodes.renew()
+            self._log.add(timestep, returns)
+
+    @contextmanager
+    def _training_goes_on(self, what: str) -> Iterator[None]:
+        """Reports the first failure through `logging`, which cannot be turned into an error."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                note = f"{what} failed ({error!r}). Evaluations that fail are left out."
+                self.history.info.notes.append(note)
+                _LOGGER.warning("%s: %s Training goes on.", self._name, note, exc_info=error)
+            self._has_failed = True

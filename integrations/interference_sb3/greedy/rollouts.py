@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -9,20 +10,27 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
-    DummyVecEnv,
     VecEnv,
     VecMonitor,
-    is_vecenv_wrapped,
     unwrap_vec_normalize,
+    unwrap_vec_wrapper,
 )
 
+from interference_sb3.environments import as_vector_env
 from interference_sb3.greedy.acrobot import BatchedAcrobot
 
 
-def evaluation_env(name: str, count: int, **options: Any) -> VectorEnv[Any, Any, Any]:
-    """`gymnasium.make_vec`, but faster for Acrobot. Only the first episodes may be used."""
-    env = gymnasium.make_vec(name, count, **options)
-    return BatchedAcrobot(env) if name == "Acrobot-v1" else env
+def evaluation_env(name: str, count: int, **options: Any) -> VecEnv | VectorEnv[Any, Any, Any]:
+    """`count` copies of a task. Only the first episodes may be used.
+
+    Two tasks are stepped on arrays, which is faster. In general an id's own vector environment
+    is another task: ALE's clips rewards and stacks frames.
+    """
+    if name == "Acrobot-v1":
+        return BatchedAcrobot(gymnasium.make_vec(name, count, **options))
+    if name == "CartPole-v1":
+        return gymnasium.make_vec(name, count, **options)
+    return as_vector_env(name, count, **options)
 
 
 class GreedyRollouts:
@@ -31,23 +39,20 @@ class GreedyRollouts:
     def __init__(self, env: Any, episodes: int) -> None:
         if isinstance(env, str):
             env = evaluation_env(env, episodes)
-        elif isinstance(env, gymnasium.Env):
-            env = DummyVecEnv([lambda single=env: single])  # type: ignore[misc]
-        if not isinstance(env, VecEnv | VectorEnv):
-            raise TypeError(
-                "`eval_env` must be an environment id, a Gymnasium environment, or an SB3 or "
-                f"Gymnasium vector environment, but is a {type(env).__name__}."
-            )
+        elif not isinstance(env, VectorEnv):
+            env = as_vector_env(env)
         self._env: Any = env
         self._episodes = episodes
         self._is_sb3 = isinstance(env, VecEnv)
         self._normaliser = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
-        self._is_monitored = isinstance(env, VecEnv) and (
-            is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
+        self._vec_monitor = unwrap_vec_wrapper(env, VecMonitor) if self._is_sb3 else None
+        self._is_monitored = self._is_sb3 and (
+            self._vec_monitor is not None or env.env_is_wrapped(Monitor)[0]
         )
+        self._counts_lives = self._has("was_real_done")
         self._actions = getattr(env, "action_space" if self._is_sb3 else "single_action_space")
 
-    def check(self, model: Any) -> None:
+    def check(self, model: Any, random_first: bool) -> None:
         """Refuse an environment that is the model's own, or that does not fit it."""
         if not _instances(self._env).isdisjoint(_instances(model.get_env())):
             raise ValueError("`eval_env` is the training environment. Make a separate one.")
@@ -55,8 +60,14 @@ class GreedyRollouts:
         if self._actions != model.action_space or _sizes(space) != _sizes(model.observation_space):
             raise ValueError(
                 f"`eval_env` has the spaces {space} and {self._actions}, but the model has "
-                f"{model.observation_space} and {model.action_space}. Wrap both in the same way."
+                f"{model.observation_space} and {model.action_space}. Wrap both in the same way: "
+                "an id stands for the bare `gymnasium.make(id)`, also in Atari."
             )
+        if _takes_masks(model):
+            if not self._has("action_masks"):
+                raise ValueError("`eval_env` needs an `action_masks` method, as in training.")
+            if random_first and not isinstance(self._actions, gymnasium.spaces.Discrete):
+                raise ValueError("A random first action with masks needs a Discrete action space.")
         training = model.get_vec_normalize_env()
         if self._normaliser is not None and training is None:
             raise ValueError(
@@ -77,7 +88,7 @@ class GreedyRollouts:
                 setattr(self._normaliser, setting, copy.deepcopy(getattr(training, setting, None)))
         first_actions = copy.deepcopy(self._actions)
         first_actions.seed(seed)
-        masked = "action_masks" in inspect.signature(model.predict).parameters
+        masked, is_scored = _takes_masks(model), self._is_monitored and gamma == 1
         count, returns = self._env.num_envs, []
         for first in range(0, self._episodes, count):
             observations, state = self._reset(seed + first), None
@@ -91,7 +102,7 @@ class GreedyRollouts:
                     actions = _random_actions(first_actions, count, options.get("action_masks"))
                 observations, rewards, done, infos = self._step(actions)
                 totals += np.where(running, gamma**step * rewards, 0)
-                if self._is_monitored and gamma == 1:
+                if is_scored:
                     # As in `evaluate_policy`: the whole game's score, before any reward wrapper.
                     done = np.array(["episode" in info for info in infos])
                     for env in np.flatnonzero(running & done):
@@ -99,10 +110,20 @@ class GreedyRollouts:
                 running &= ~done
                 if not running.any():
                     break
+            if is_scored and running.any():
+                totals[running] = self._unfinished_scores()[running]
             returns.append(totals)
         return np.concatenate(returns)[: self._episodes]
 
+    def _unfinished_scores(self) -> np.ndarray:
+        if self._vec_monitor is not None:
+            return np.array(self._vec_monitor.episode_returns)
+        return np.array([sum(rewards) for rewards in self._env.get_attr("rewards")])
+
     def _reset(self, seed: int) -> Any:
+        # SB3's Atari wrapper goes on with the last game, unless it takes that to be over.
+        if self._counts_lives:
+            self._call("set_wrapper_attr", "was_real_done", True)
         if self._is_sb3:
             self._env.seed(seed)
             return self._env.reset()
@@ -120,16 +141,31 @@ class GreedyRollouts:
         return observations, rewards, done, infos
 
     def _action_masks(self) -> np.ndarray:
-        call = self._env.env_method if self._is_sb3 else self._env.unwrapped.call
-        return np.stack(call("action_masks"))
+        return np.stack(self._call("action_masks"))
+
+    def _has(self, attribute: str) -> bool:
+        if self._is_sb3:
+            with suppress(NotImplementedError):  # as in adapters of EnvPool
+                return bool(self._env.has_attr(attribute))
+            return False
+        return any(self._call("has_wrapper_attr", attribute))
+
+    def _call(self, method: str, *args: Any) -> Any:
+        """On each sub-environment. A task that is stepped on arrays has none."""
+        if self._is_sb3:
+            return self._env.env_method(method, *args)
+        inner = self._env.unwrapped
+        return inner.call(method, *args) if hasattr(inner, "call") else []
+
+
+def _takes_masks(model: Any) -> bool:
+    return "action_masks" in inspect.signature(model.predict).parameters
 
 
 def _random_actions(space: Any, count: int, masks: np.ndarray | None) -> np.ndarray:
     if masks is None:
         return np.array([space.sample() for _ in range(count)])
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return np.array([space.sample(mask.astype(np.int8)) for mask in masks])
-    raise ValueError("A random first action with masks needs a Discrete action space.")
+    return np.array([space.sample(mask.astype(np.int8)) for mask in masks])
 
 
 def _instances(env: Any) -> set[int]:

@@ -14,11 +14,17 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import obs_as_tensor
-from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional
 
 from interference_monitor import Replica, map_observations, private_rngs
-from interference_monitor.transfer import Actor, Layer, distillation_loss, evaluating, layers_of
+from interference_monitor.transfer import (
+    Actor,
+    Layer,
+    distillation_loss,
+    evaluating,
+    layers_among,
+    layers_of,
+)
 from interference_sb3 import internals, layout
 
 ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
@@ -31,11 +37,13 @@ class PolicyActor(Actor):
 
     output_kind: str
 
-    def __init__(self, policy: Any, normaliser: VecNormalize | None, is_raw: bool | None) -> None:
+    def __init__(self, policy: Any, fields: dict[str, Any]) -> None:
+        """`fields` are the model's attributes, live or saved."""
         super().__init__(policy)
-        self.policy, self.normaliser = policy, normaliser
-        self.is_raw = is_raw
+        self.policy = policy
+        self.normaliser, self.is_raw = internals.normalisation(fields)
         """Whether the policy takes observations without normalisation. None if that is unknown."""
+        self.last_seen = internals.last_observations(fields)
         self.is_discrete = isinstance(policy.action_space, spaces.Discrete)
 
     @property
@@ -62,20 +70,29 @@ class PolicyActor(Actor):
         """The forward pass of each further output, by a name that says what it means."""
         return {}
 
-    def acting_layers(self) -> list[Layer]:
-        """The spread of continuous actions counts as part of the head."""
-        layers = self._layers(lambda inputs: {"": partial(self.outputs, inputs)})[""]
-        layers[-1].tensors += [p for name, p in self.policy.named_parameters() if "log_std" in name]
-        return layers
+    def registered(self) -> dict[str, list[torch.nn.Module]]:
+        """The modules that lead to each output, as far as SB3's layout of a policy tells."""
+        raise NotImplementedError
 
-    def branches(self) -> dict[str, list[Layer]]:
-        """The layers that lead to each output, the acting one first."""
-        return {self.output_kind: self.acting_layers(), **self._layers(self.critics)}
+    def branches(self, seen: Any) -> dict[str, list[Layer]]:
+        """The layers that lead to each output, the acting one first.
 
-    def _layers(self, passes: Callable[[Any], dict[str, Any]]) -> dict[str, list[Layer]]:
-        inputs = obs_as_tensor(layout.lowest(self.policy.observation_space), self.device)
-        with evaluating(self.policy):
-            return {kind: layers_of(self.policy, run) for kind, run in passes(inputs).items()}
+        :param seen: real observations, which show the order of use. A made-up one may crash the
+            network, so with None the layers count as they were registered.
+        """
+        policy = self.policy
+        if seen is None:
+            branches = {kind: layers_among(policy, on) for kind, on in self.registered().items()}
+        else:
+            inputs = obs_as_tensor(seen, self.device)
+            with evaluating(policy):
+                passes: dict[str, Any] = {self.output_kind: partial(self.outputs, inputs)}
+                passes |= self.critics(inputs)
+                branches = {kind: layers_of(policy, run) for kind, run in passes.items()}
+        # The spread of continuous actions counts as part of the head.
+        spread = [tensor for name, tensor in policy.named_parameters() if "log_std" in name]
+        branches[self.output_kind][-1].tensors += spread
+        return branches
 
     def sync_targets(self) -> None:
         for name in _WITH_TARGETS:
@@ -135,13 +152,16 @@ class PolicyActor(Actor):
 class QActor(PolicyActor):
     output_kind = "Q-values"
 
-    def __init__(self, policy: Any, *normalisation: Any, frozen: bool = False) -> None:
-        super().__init__(policy, *normalisation)
+    def __init__(self, policy: Any, fields: dict[str, Any], frozen: bool = False) -> None:
+        super().__init__(policy, fields)
         name = "q_net" if hasattr(policy, "q_net") else "quantile_net"
         self._online, self._name = name, f"{name}_target" if frozen else name
 
     def acting_modules(self) -> dict[str, torch.nn.Module]:
         return dict(getattr(self.policy, self._name).named_modules(prefix=self._online))
+
+    def registered(self) -> dict[str, list[torch.nn.Module]]:
+        return {self.output_kind: list(getattr(self.policy, self._name).modules())}
 
     def outputs(self, inputs: Any) -> torch.Tensor:
         values: torch.Tensor = getattr(self.policy, self._name)(inputs)
@@ -161,6 +181,21 @@ class StochasticActor(PolicyActor):
 
     def critics(self, inputs: Any) -> dict[str, Callable[[], Any]]:
         return {"value": lambda: self.policy.predict_values(inputs)}
+
+    def registered(self) -> dict[str, list[torch.nn.Module]]:
+        policy, hidden = self.policy, self.policy.mlp_extractor
+        return {
+            self.output_kind: [
+                *policy.pi_features_extractor.modules(),
+                *_modules_outside("value_net", hidden),
+                *policy.action_net.modules(),
+            ],
+            "value": [
+                *policy.vf_features_extractor.modules(),
+                *_modules_outside("policy_net", hidden),
+                *policy.value_net.modules(),
+            ],
+        }
 
     def labels(self, actions: np.ndarray) -> torch.Tensor:
         return super().labels(self.policy.scale_action(actions) if self._squashes else actions)
@@ -229,6 +264,13 @@ class SquashedActor(PolicyActor):
 
         return {f"Q{n}": lambda q=q: values(q) for n, q in enumerate(critic.q_networks)}  # type: ignore[misc]
 
+    def registered(self) -> dict[str, list[torch.nn.Module]]:
+        critic = self.policy.critic
+        return {self.output_kind: _modules_outside("log_std", self.policy.actor)} | {
+            f"Q{n}": [*critic.features_extractor.modules(), *network.modules()]
+            for n, network in enumerate(critic.q_networks)
+        }
+
     def labels(self, actions: np.ndarray) -> torch.Tensor:
         return super().labels(self.policy.scale_action(actions)).flatten(1).float()
 
@@ -243,6 +285,12 @@ class SquashedActor(PolicyActor):
         return torch.as_tensor(self.policy.unscale_action(scaled))
 
 
+def _modules_outside(name: str, parent: torch.nn.Module) -> list[torch.nn.Module]:
+    """All below `parent`, except for its child of that name."""
+    children = (child for key, child in parent.named_children() if key != name)
+    return [module for child in children for module in child.modules()]
+
+
 def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
     """Of a model, or of a file from `model.save`.
 
@@ -254,15 +302,14 @@ def actor_of(model: ModelOrPath, acting: bool = False) -> PolicyActor:
         policy, fields = model.policy, vars(model)
     else:
         raise TypeError(f"Expected an SB3 model or its file, but got a {type(model).__name__}.")
-    normalisation = internals.normalisation(fields)
     if isinstance(policy, torch.nn.Module) and next(policy.parameters(), None) is not None:
         if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
             frozen = acting and getattr(model, "acts_with_frozen", False)
-            return QActor(policy, *normalisation, frozen=frozen)
+            return QActor(policy, fields, frozen=frozen)
         if hasattr(policy, "mlp_extractor") and not hasattr(policy, "lstm_actor"):
-            return StochasticActor(policy, *normalisation)
+            return StochasticActor(policy, fields)
         if hasattr(policy, "actor") and hasattr(policy, "critic"):
-            return SquashedActor(policy, *normalisation)
+            return SquashedActor(policy, fields)
     raise ValueError(
         f"{type(policy).__name__} is not supported. Use a PyTorch model without recurrence, such "
         "as DQN, A2C, PPO, SAC or TD3."
@@ -275,7 +322,7 @@ def _load_policy(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
     if not fields or "policy" not in weights:
         raise ValueError(f"{path} was not written by an SB3 model's `save`.")
     options = fields["policy_kwargs"] | ({"use_sde": True} if fields.get("use_sde") else {})
-    with private_rngs(torch.device("cpu"), 0):
+    with private_rngs(torch.device("cpu"), 0):  # The user's classes draw their first weights.
         policy = fields["policy_class"](
             fields["observation_space"], fields["action_space"], lambda _: 0.0, **options
         )

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -13,9 +13,9 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from torch import nn
 
-from interference_monitor import StepHooks, check_name, whole_number
+from interference_monitor import StepHooks, check_name, whole_number, write_points
 from interference_monitor.learning import CosineGate, GateMode
-from interference_monitor.transfer import evaluating
+from interference_monitor.transfer import evaluating, keeps_statistics
 from interference_sb3 import internals
 from interference_sb3.transfer.actors import PolicyActor, actor_of
 
@@ -110,12 +110,13 @@ class AuxiliaryLossCallback(BaseCallback):
         if hasattr(self._loss, "start"):
             self._loss.start(self._actor)
         self._gate.max_norm = getattr(model, "max_grad_norm", None) or math.inf
-        self._start_time, self._written = model.start_time, model.num_timesteps
+        self._call, self._written = internals.LearnCall(model), model.num_timesteps
         self._peers = list(_peers_in(self.locals.get("callback"))) or [self]
         if [peer._name for peer in self._peers].count(self._name) > 1:
             raise ValueError(f"Two auxiliary losses are called {self._name!r}. Give each a `name`.")
-        self._staged = {p for layer in self._actor.acting_layers() for p in layer.parameters}
-        self._norms = [m for m in model.policy.modules() if hasattr(m, "running_mean")]
+        acting_layers = self._actor.branches(self._actor.last_seen)[self._actor.output_kind]
+        self._staged = {parameter for layer in acting_layers for parameter in layer.parameters}
+        self._norms = list(filter(keeps_statistics, model.policy.modules()))
         self._trained = set(model.policy.parameters())
         self._is_checked = False
         if isinstance(self._loss, nn.Module):
@@ -139,6 +140,7 @@ class AuxiliaryLossCallback(BaseCallback):
     def _on_training_end(self) -> None:
         self._detach()
         self._write(self.model.num_timesteps)
+        self.locals, self._peers = {}, []  # Both lead back here, which would keep the model alive.
 
     def _attach(self) -> None:
         self._detach()
@@ -158,7 +160,7 @@ class AuxiliaryLossCallback(BaseCallback):
 
     def _add_gradients(self) -> None:
         """For all of a run's losses at once, or each would count the earlier ones as main."""
-        if self.model.start_time == self._start_time:  # Else an exception ended our `learn`.
+        if self._call.is_current:
             for apply in [peer._judge() for peer in self._peers]:
                 apply()
 
@@ -207,10 +209,9 @@ class AuxiliaryLossCallback(BaseCallback):
         self._steps.clear()
         _, writer = internals.log_destination(self.model)
         if writer is not None:
-            for column, value in zip(_COLUMNS[1:], row[1:], strict=True):
-                if not math.isnan(value):
-                    writer.add_scalar(f"{self._name}/{column}", value, timestep)
-            writer.flush()
+            tags = (f"{self._name}/{column}" for column in _COLUMNS[1:])
+            with suppress(OSError):  # A full disk costs the curves. `history` is complete.
+                write_points(writer, timestep, dict(zip(tags, row[1:], strict=True)))
 
 
 def _peers_in(callback: Any) -> Iterator[AuxiliaryLossCallback]:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -30,7 +31,8 @@ def copy_layers(
             "`target` must be a model. Load a checkpoint first, and save it afterwards."
         )
     giver, taker = actor_of(source), actor_of(target)
-    given, taken = giver.branches(), taker.branches()
+    seen_by_giver, seen_by_taker = _real_observations(giver, taker)
+    given, taken = giver.branches(seen_by_giver), taker.branches(seen_by_taker)
     # A value branch takes the source's acting layers if there is no other. A critic of
     # continuous actions cannot, for it has actions among its inputs.
     routes = [
@@ -54,6 +56,16 @@ def copy_layers(
             message = f"The copied layers will compute something else: {difference}"
             warnings.warn(message, stacklevel=2)
     return report
+
+
+def _real_observations(giver: PolicyActor, taker: PolicyActor) -> tuple[Any, Any]:
+    """Some for each of the two, or for neither: their layers must be counted in the same way."""
+    seen = [actor.last_seen for actor in (giver, taker) if actor.last_seen is not None]
+    if len(seen) == 2:
+        return seen[0], seen[1]
+    if seen and giver.policy.observation_space == taker.policy.observation_space:
+        return seen[0], seen[0]
+    return None, None
 
 
 def _shapes(actor: PolicyActor) -> dict[object, tuple[int, ...]]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from interference_monitor import Transitions, as_observations, map_observations, whole_number
 from interference_monitor.transfer import count_rows, take_rows
 from interference_sb3 import layout
+from interference_sb3.environments import as_vector_env
 
 CHUNK_ROWS = 1_024
 
@@ -74,16 +74,6 @@ def random_observations(env: Any, count: int, seed: int = 0) -> Any:
     return take_rows(_spooled(steps()), slice(count))
 
 
-def as_vector_env(env: Any) -> VecEnv:
-    if isinstance(env, str):
-        return make_vec_env(lambda: gymnasium.make(env))
-    if isinstance(env, gymnasium.Env):
-        return make_vec_env(lambda: env)
-    if not isinstance(env, VecEnv):
-        raise TypeError(f"Expected an environment or its id, but got a {type(env).__name__}.")
-    return env
-
-
 def import_minari() -> Any:
     try:
         import minari  # noqa: PLC0415
@@ -143,7 +133,7 @@ def _check(what: str, observations: Any, policy: Any) -> Any:
     for index, chunk in enumerate(chunks(observations)):
         rows = layout.fit(what, "observations", chunk, policy.observation_space)
         map_observations(
-            lambda part, first=index * CHUNK_ROWS: _check_finite(what, "observations", part, first),  # type: ignore[misc]
+            lambda part, first=index * CHUNK_ROWS: _check_finite(what, "observations", part, first),
             rows,
         )
     return observations

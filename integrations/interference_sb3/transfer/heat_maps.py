@@ -11,8 +11,8 @@ from PIL import Image
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from interference_monitor import as_observations, map_observations, transfer, whole_number
+from interference_sb3.environments import as_vector_env
 from interference_sb3.transfer.actors import ModelOrPath, PolicyActor, actor_of
-from interference_sb3.transfer.demonstrations import as_vector_env
 
 Models = ModelOrPath | Mapping[str, ModelOrPath]
 _PASS_ROWS = 64

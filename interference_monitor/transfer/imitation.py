@@ -15,7 +15,7 @@ from interference_monitor.transfer.centring import centred, is_mostly_constant
 from interference_monitor.transfer.reconstruction import Reconstruction
 from interference_monitor.transitions import map_observations
 
-_LONGEST_STRETCH = 100
+_LONGEST_HELD_OUT_RUN = 100
 _SMALLEST_CENTRED_BATCH = 8
 _PASS_ROWS = 256
 
@@ -32,8 +32,8 @@ def take_rows(observations: Any, rows: np.ndarray | slice) -> Any:
     return map_observations(lambda part: part[rows], observations)
 
 
-class Lesson:
-    """It draws from NumPy's global generator."""
+class ImitationTrainer:
+    """Splits demonstrations into training and held-out rows, and takes the gradient steps."""
 
     def __init__(
         self,
@@ -43,14 +43,15 @@ class Lesson:
         unlabelled: Any,
         validation: float,
         balanced: bool,
+        generator: np.random.Generator,
     ) -> None:
         if count_rows(observations) != len(actions):
             raise ValueError(
                 f"{count_rows(observations)} observations have {len(actions)} actions."
             )
         self._actor, self._observations, self._actions = actor, observations, actions
-        self.network = actor.network
-        self.training, self.held_out = _split(len(actions), validation)
+        self.network, self._generator = actor.network, generator
+        self.training, self.held_out = _split(len(actions), validation, generator)
         self._chances = _balancing(actions[self.training]) if balanced else None
         self._sample = self._inputs(self.training[:: -(-len(self.training) // _PASS_ROWS)])
         self._needs_centring = is_mostly_constant(actor.as_seen(self._sample))
@@ -59,12 +60,13 @@ class Lesson:
             if not count_rows(unlabelled):
                 raise ValueError("`unlabelled` has no rows.")
             inputs = _joined(
-                self._inputs(np.random.choice(self.training, _PASS_ROWS // 2)),
+                self._inputs(generator.choice(self.training, _PASS_ROWS // 2)),
                 self._unlabelled_inputs(_PASS_ROWS // 2),
             )
             with torch.no_grad():
                 width = actor.features_and_outputs(inputs)[0].shape[1]
-            self._reconstruction = Reconstruction(width, actor.as_seen(inputs)).to(actor.device)
+            decoder = Reconstruction(width, actor.as_seen(inputs), generator)
+            self._reconstruction = decoder.to(actor.device)
 
     def parameters(self) -> list[nn.Parameter]:
         """Those that are trained."""
@@ -82,8 +84,8 @@ class Lesson:
 
     def batches(self, steps: int, size: int) -> np.ndarray:
         if self._chances is not None:
-            return np.random.choice(self.training, (steps, size), p=self._chances)
-        return np.resize(np.random.permutation(self.training), (steps, size))
+            return self._generator.choice(self.training, (steps, size), p=self._chances)
+        return np.resize(self._generator.permutation(self.training), (steps, size))
 
     def step(
         self, optimizer: torch.optim.Optimizer, rows: np.ndarray, weight: float
@@ -129,20 +131,22 @@ class Lesson:
         return self._actor.inputs(take_rows(self._observations, rows))
 
     def _unlabelled_inputs(self, count: int) -> Any:
-        rows = np.random.randint(count_rows(self._unlabelled), size=count)
+        rows = self._generator.integers(count_rows(self._unlabelled), size=count)
         return self._actor.inputs(take_rows(self._unlabelled, rows))
 
 
-def _split(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+def _split(
+    count: int, share: float, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Neighbouring rows are near copies, so single held-out rows would flatter the network."""
     if not 0 <= share < 1:
         raise ValueError(f"`validation` must be from 0 to below 1, but is {share!r}.")
     held_out = math.ceil(count * share)
     if count - held_out < 1:
         raise ValueError(f"{count} demonstrated steps are too few with `validation={share}`.")
-    length = min(_LONGEST_STRETCH, max(held_out // 5, 1))
-    stretches = np.array_split(np.arange(count), max(count // length, 1))
-    order = np.concatenate([stretches[index] for index in np.random.permutation(len(stretches))])
+    length = min(_LONGEST_HELD_OUT_RUN, max(held_out // 5, 1))
+    runs = np.array_split(np.arange(count), max(count // length, 1))
+    order = np.concatenate([runs[index] for index in generator.permutation(len(runs))])
     return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
@@ -155,6 +159,4 @@ def _balancing(actions: np.ndarray) -> np.ndarray:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    if isinstance(first, dict):
-        return {key: torch.cat([part, second[key]]) for key, part in first.items()}
-    return torch.cat([first, second])
+    return map_observations(lambda *parts: torch.cat(parts), first, second)
