@@ -1,5 +1,7 @@
 """Study specs, as people type and save them."""
 
+import tracemalloc
+
 import pytest
 
 from interference_monitor import cli
@@ -109,7 +111,7 @@ def test_other_spellings_mean_the_same(read, variant):
         ("[grid]", "algorithm = 'dqn'\n[grid]", "`algorithm` must be"),
         ("[grid]", "algorithm = 'PPO'\nbuffer_size = 5\n[grid]", "Unknown key `buffer_size`"),
         ("[grid]", "policy = 'OML'\n[grid]", "`policy` must be one of"),
-        ("[grid]", "algorithm = 'stable_baselines3:DQN'\npolicy = 'OMLPolicy'\n[grid]", "plain"),
+        ("[grid]", "algorithm = 'stable_baselines3:DQN'\npolicy = 'OMLPolicy'\n[grid]", "one of"),
         ("[grid]", "monitor.measure_every = 0\n[grid]", "`measure_every` must be"),
         ("[grid]", "env_kwargs.gravty = 3\n[grid]", "gravty"),
         ("[grid]", "learning_rate = 0.1\n[grid]", "under both"),
@@ -138,6 +140,25 @@ def test_other_encodings_and_huge_input_are_refused(read):
     axes = "".join(f"key{n} = {list(range(100))}\n" for n in range(9))
     with pytest.raises(ValueError, match="8,000,000,000,000,000,000 runs"):
         read(CLEAN + axes)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "seeds = 20_000",
+        f"seeds = {list(range(5_000))}",
+        "".join(f"grid.k{n} = 1\n" for n in range(900)),
+    ],
+    ids=["counted seeds", "listed seeds", "wide grid"],
+)
+def test_the_run_limit_is_checked_before_the_runs_are_laid_out(read, start):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="the limit is 20,000"):
+            read(start + "\n[[cases]]" * 21_000)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("name", list(cli._built_in()))

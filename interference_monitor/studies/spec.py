@@ -7,8 +7,8 @@ import itertools
 import json
 import math
 import pkgutil
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -59,12 +59,8 @@ class _Case:
 
     label: str | None
     own: dict[str, Any]
-    grid: dict[str, list[Any]]
-    seeds: list[int]
-
-    @property
-    def runs(self) -> int:
-        return math.prod(map(len, self.grid.values())) * len(self.seeds)
+    grid: Mapping[str, list[Any]]
+    seeds: Sequence[int]
 
 
 def read_spec(path: Path, default_trial: str) -> Spec:
@@ -131,9 +127,7 @@ def _interpret(document: dict[str, Any], stem: str, default_trial: str) -> Spec:
     tables = document.get("cases") or [{}]
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise ValueError("Start each case with [[cases]], in double brackets.")
-    cases = [_case(table, grid, stray[0] if stray else _DEFAULT_SEEDS) for table in tables]
-    if (runs := sum(case.runs for case in cases)) > MAX_RUNS:
-        raise ValueError(f"This makes {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    cases = _cases(tables, grid, _seeds(stray[0] if stray else _DEFAULT_SEEDS))
     if both := sorted(fixed.keys() & grid.keys()):
         raise ValueError(f"`{both[0]}` stands under both [settings] and [grid].")
     trial = str(document.get("trial", default_trial))
@@ -156,22 +150,43 @@ def _table(document: dict[str, Any], name: str) -> dict[str, Any]:
     return _dotted(table)
 
 
-def _case(table: dict[str, Any], grid: dict[str, Any], seeds: Any) -> _Case:
-    grid = grid | _table(table, "grid")
-    label, seeds = table.pop("label", None), table.pop("seeds", seeds)
-    own = _dotted(table)
-    for name, values in grid.items():
-        if name in own:
+def _cases(tables: list[dict[str, Any]], grid: dict[str, Any], seeds: Sequence[int]) -> list[_Case]:
+    """Cases share the common grid and seeds, so a spec past the limit is refused in little time."""
+    common = _axes(grid)
+    cases, runs, common_points = [], 0, _points(common.values())
+    for table in tables:
+        axes, label = _axes(_table(table, "grid")), table.pop("label", None)
+        own_seeds = _seeds(table.pop("seeds")) if "seeds" in table else seeds
+        case = _Case(
+            None if label is None else str(label), _dotted(table), ChainMap(axes, common), own_seeds
+        )
+        for name in filter(case.grid.__contains__, case.own):
             raise ValueError(f"`{name}` stands both in a case and in a grid.")
+        replaced = _points(common[name] for name in axes if name in common)
+        runs += common_points // replaced * _points(axes.values()) * len(own_seeds)
+        if runs > MAX_RUNS:
+            count = min(runs, 10**20)  # Python refuses to print thousands of digits.
+            raise ValueError(
+                f"This makes {count:,} runs or more, and the limit is {MAX_RUNS:,}. Split it."
+            )
+        cases.append(case)
+    return cases
+
+
+def _axes(grid: dict[str, Any]) -> dict[str, list[Any]]:
+    for name, values in grid.items():
         if values == []:
             raise ValueError(f"`{name}` has no value to try.")
-    lists = {name: v if isinstance(v, list) else [v] for name, v in grid.items()}
-    return _Case(None if label is None else str(label), own, lists, _seeds(seeds))
+    return {name: values if isinstance(values, list) else [values] for name, values in grid.items()}
 
 
-def _seeds(given: Any) -> list[int]:
+def _points(axes: Iterable[list[Any]]) -> int:
+    return math.prod(map(len, axes))
+
+
+def _seeds(given: Any) -> Sequence[int]:
     if not isinstance(given, list):
-        return list(range(whole_number("seeds", given, 1, MAX_RUNS, also="a list or ")))
+        return range(whole_number("seeds", given, 1, MAX_RUNS, also="a list or "))
     seeds = [whole_number("seeds", seed, 0, 2**31 - 1) for seed in given]
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"`seeds` must list different seeds, but is {given}.")
@@ -214,7 +229,7 @@ def _settings(
             named = _dotted(({} if case.label else case.own) | varied)
             parts = [f"{name.rpartition('.')[2]}={values.get(name)}" for name in named]
             label = ", ".join(filter(None, [case.label, *parts])) or "defaults"
-            yield Setting(label, values, case.seeds)
+            yield Setting(label, values, list(case.seeds))
 
 
 def _overlaps(name: str, others: Mapping[str, Any]) -> bool:
