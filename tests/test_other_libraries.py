@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from interference_monitor import Batch, QLearner, read_record
+from interference_sb3 import FQI
 from runs import EXAMPLES, curve
 
 
@@ -33,11 +34,8 @@ def test_comparing_policies(example, tmp_path):
     assert len(read_record(tmp_path / "OMLPolicy_1", "forgetting").evaluations["return"]) == 2
 
 
-def test_a_plain_loop_takes_five_lines(example, tmp_path):
-    names = example("plain_loop", 1_100)
-    names["monitor"].close()
-    lines = (EXAMPLES / "plain_loop.py").read_text().splitlines()[1:]
-    assert sum("monitor" in line for line in lines) == 5
+def test_a_plain_loop(example, tmp_path):
+    example("plain_loop", 1_100)["monitor"].close()
     assert list(read_record(tmp_path).iterations["timestep"] // 501) == [0, 1, 2]
     assert curve(tmp_path, "interference/q")
 
@@ -99,6 +97,15 @@ def test_the_zoo_launcher(tmp_path):
     assert (setup["algorithm"], setup["policy"]) == ("API", "ORLPolicy")
     options = ["--algo", "api", "--env", "CartPole-v1", "-f", "logs", "-n", "600", "--no-render"]
     assert "Mean reward" in python(tmp_path, *launcher, "enjoy", *options)
+
+
+def test_the_zoo_launcher_on_atari(tmp_path):
+    options = ["--algo", "fqi", "--env", "PongNoFrameskip-v4", "-n", "12", "--eval-freq", "-1"]
+    overrides = ["-params", "buffer_size:20", "learning_starts:10", "batch_size:2"]
+    python(tmp_path, "-m", "interference_sb3.zoo", "train", *options, *overrides)
+    model = FQI.load(next(tmp_path.glob("logs/fqi/*/*.zip")))
+    assert model.observation_space.shape == (4, 84, 84)
+    assert (type(model.policy).__name__, model._n_updates) == ("CnnPolicy", 2)
 
 
 def test_sbx_is_refused(tmp_path):

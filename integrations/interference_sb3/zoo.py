@@ -10,7 +10,16 @@ from interference_sb3.value_based.algorithms import API, DQN, FQI
 
 ALGORITHMS = {"fast_dqn": DQN, "fqi": FQI, "api": API}
 
-hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 80_000}}
+hyperparams = {
+    "default": {"policy": "MlpPolicy", "n_timesteps": 80_000},
+    "atari": {
+        "policy": "CnnPolicy",
+        "n_timesteps": 10_000_000,
+        "env_wrapper": ["stable_baselines3.common.atari_wrappers.AtariWrapper"],
+        "frame_stack": 4,
+        "buffer_size": 100_000,  # SB3's default of a million would take 56 GB.
+    },
+}
 
 
 def main(arguments: list[str]) -> None:
