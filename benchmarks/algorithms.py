@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from benchmarks import tables
-from benchmarks.literal import Literal
 from benchmarks.turns import Entrant, race
 from benchmarks.workloads import PAPER, WORKLOADS, Workload
 from interference_sb3 import API, DQN, FQI
@@ -45,17 +44,12 @@ def run(_workloads: list[str], scale: float) -> None:
         ]
         tables.row(name, *cells)
 
-    tables.header(
-        "An OML step at K = 10, 1 thread", "Algorithm", "Times as fast as the literal one"
-    )
+    tables.header("An OML update at K = 10, 1 thread", "Algorithm", "Times as fast as by autograd")
     for algorithm in (FQI, API):
-        model = algorithm("OMLPolicy", "CartPole-v1", seed=0).learn(150)
-        sample = partial(model.replay_buffer.sample, model.batch_size)
-        networks = model.q_net.q_net, model.q_net_target.q_net
-        literal = Literal(*networks, sample, algorithm.__name__, rate=3e-4)
-        oml = partial(literal.oml, 10, model.update_rule.inner_rate)
-        seconds = _seconds({"ours": _train_call(model), "literal": oml})
-        tables.row(algorithm.__name__, f"{seconds['literal'] / seconds['ours']:.2f}")
+        ours, hooked = (algorithm("OMLPolicy", "CartPole-v1", seed=0).learn(150) for _ in range(2))
+        hooked.q_net.register_forward_hook(lambda *_: None)  # which rules out the closed form
+        seconds = _seconds({"ours": _train_call(ours), "autograd": _train_call(hooked)})
+        tables.row(algorithm.__name__, f"{seconds['autograd'] / seconds['ours']:.2f}")
 
 
 def _sbx_dqn(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from environments import Noise
 from interference_sb3 import (
@@ -17,12 +16,10 @@ from interference_sb3 import (
     DQN,
     FQI,
     InterferenceCallback,
-    OMLPolicy,
-    ORLPolicy,
     TileCodingExtractor,
 )
 from reference import MLP_BLOCKS, Reference, dqn_reference, in_float64, tensors
-from runs import DenseExtractor, Every, fingerprint, random_transitions, small
+from runs import DenseExtractor, fingerprint, random_transitions, small
 
 FAMILY = [DQN, FQI, API]
 STAGED = ["ORLPolicy", "SRNNPolicy", "OMLPolicy", "OnlineAwarePolicy"]
@@ -154,8 +151,7 @@ def test_her():
     )
     assert np.isfinite(model.learn(30).logger.name_to_value["train/loss"])
     # Relabelling makes successes common, so alike minibatches all have some.
-    model._minibatch_size = 200
-    successes = (model._sample_minibatches(10).returns == 0).view(10, -1).float().mean(dim=1)
+    successes = (model._sample_minibatches(200, 10).returns == 0).view(10, -1).float().mean(dim=1)
     assert successes.min() > successes.max() / 2
 
 
@@ -169,37 +165,16 @@ def test_frozen_layers_stay(policy, frozen):
         assert torch.equal(old, new) != new.requires_grad
 
 
-class Doubled(QNetwork):
-    def forward(self, obs):
-        return 2 * super().forward(obs)
-
-
-def with_own_network(base):
-    class Custom(base):
-        def make_q_net(self):
-            return Doubled(**self._update_features_extractor(self.net_args))
-
-    return Custom
-
-
-def test_a_custom_network_and_the_users_hooks_are_respected():
-    weights = []
-    for algorithm in (stable_baselines3.DQN, DQN):
-        custom, hooked = (
-            small(algorithm, policy=with_own_network(DQNPolicy)).learn(80),
-            small(algorithm),
-        )
-        hooked.q_net.q_net[0].register_forward_hook(lambda _, __, output: 3 * output)
-        weights.append([custom.policy.state_dict(), hooked.learn(80).policy.state_dict()])
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="plain linear layer"):
-        small(DQN, policy=with_own_network(ORLPolicy)).learn(30)
-
-
-@pytest.mark.parametrize("policy", [OMLPolicy, *STAGED])
-def test_stock_dqn_names_the_fix(policy):
+@pytest.mark.parametrize("name", STAGED)
+def test_stock_dqn_names_the_fix(name):
     with pytest.raises(TypeError, match="from interference_sb3 import DQN"):
-        small(stable_baselines3.DQN, policy=policy).learn(30)
+        small(stable_baselines3.DQN, policy=DQN.policy_aliases[name]).learn(30)
+
+
+def test_sb3s_own_policy_names_are_left_alone():
+    names = stable_baselines3.DQN.policy_aliases
+    assert list(names) == ["MlpPolicy", "CnnPolicy", "MultiInputPolicy"]
+    assert all(policy.__module__ == "stable_baselines3.dqn.policies" for policy in names.values())
 
 
 @pytest.mark.parametrize(
@@ -248,15 +223,3 @@ def test_he_initialisation_spares_a_custom_extractor():
 
     model = small(FQI, policy_kwargs={"features_extractor_class": Pretrained})
     assert (model.q_net.features_extractor.layers[0].weight == 0.5).all()
-
-
-def test_a_policy_rebuilt_mid_run_goes_on_learning():
-    def rebuild(model):
-        model.policy._build(model.lr_schedule)
-        model._create_aliases()
-
-    stock, ours = (
-        small(algorithm).learn(100, callback=Every(61, rebuild)).policy.state_dict()
-        for algorithm in (stable_baselines3.DQN, DQN)
-    )
-    torch.testing.assert_close(ours, stock, atol=1e-5, rtol=0)

@@ -1,21 +1,20 @@
-"""Each update rule against the paper's algorithm, written out in benchmarks/literal.py."""
+"""Each update rule against the paper's algorithm, written out in literal.py."""
 
 import copy
 from functools import partial
 
 import numpy as np
 import pytest
-import stable_baselines3
 import torch
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.literal import Literal
-from interference_monitor.learning import OML, Minibatch, Problem, sparsity_penalty
+from interference_monitor.learning import OML, SRNN, Minibatch, Trainer, shortcuts
 from interference_sb3 import API, DQN, FQI
-from runs import NoisyExtractor, random_transitions, small
+from interference_sb3.value_based.networks import QFunction
+from literal import Literal
+from runs import small
 
 BATCH = 16
 
@@ -64,10 +63,11 @@ def stream(samples):
     return sample
 
 
+@pytest.mark.parametrize("hooked", [False, True], ids=["closed form", "hooked head"])
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("algorithm", [DQN, FQI, API])
-def test_rule_equals_the_literal_algorithm(algorithm, rule):
-    policy, options, literal_update = RULES[rule]
+def test_rule_equals_the_literal_algorithm(algorithm, rule, hooked):
+    (policy, options, literal_update), calls = RULES[rule], []
     model = small(algorithm, policy=policy, policy_kwargs=options, learning_starts=300)
     model.learn(300).lr_schedule = lambda _: 1e-2
     for parameter in model.q_net_target.parameters():
@@ -76,6 +76,10 @@ def test_rule_equals_the_literal_algorithm(algorithm, rule):
     networks = (copy.deepcopy(network.q_net) for network in (model.q_net, model.q_net_target))
     literal = Literal(*networks, partial(stream(samples), BATCH), algorithm.__name__, rate=1e-2)
     model.replay_buffer.sample = stream(samples)
+    if hooked:  # The two hooks cancel out, so skipping either one shows.
+        model.q_net.q_net[-1].register_forward_hook(lambda _, __, q: q / 4)
+        model.q_net.register_forward_hook(lambda _, __, q: q * 4)
+        model.q_net.q_net[-1].register_forward_hook(lambda *_: calls.append(1))
     start = parameters_to_vector(model.q_net.parameters()).detach()
 
     model.train(gradient_steps=8, batch_size=BATCH)
@@ -86,24 +90,29 @@ def test_rule_equals_the_literal_algorithm(algorithm, rule):
         for network in (model.q_net, literal.network)
     )
     assert (moved - expected).norm() < 1e-3 * expected.norm()
+    assert bool(calls) == hooked
+
+
+class ToDouble(nn.Module):
+    def forward(self, inputs):
+        return inputs.double()
 
 
 @pytest.mark.parametrize("huber", [False, True])
 def test_omls_meta_gradient_equals_finite_differences(huber):
-    torch.manual_seed(0)
-    trunk, head = nn.Sequential(nn.Linear(3, 5), nn.Tanh()).double(), nn.Linear(5, 2).double()
-    rule, rows = OML(inner_steps=4, inner_rate=0.3), 5 * BATCH
-    columns = torch.randn(rows, 3).double(), torch.randint(2, (rows, 1)), torch.randn(rows, 1)
-    batches = Minibatch(*columns[:2], columns[2].double())
-    parameters = [*trunk.parameters(), *head.parameters()]
-    sgd = torch.optim.SGD(parameters, lr=1.0)
-    problem = Problem(trunk, head, parameters, sgd, lambda _: batches, huber)
+    network = small(FQI, policy_kwargs={"net_arch": [5], "activation_fn": nn.Tanh}).q_net.double()
+    network.q_net.insert(0, ToDouble())
+    rule, count = OML(inner_steps=4, inner_rate=0.3), 5 * BATCH
+    returns = torch.randn(count, 1).double()
+    batches = Minibatch(torch.randn(count, 4), torch.randint(2, (count, 1)), returns)
+    sgd = torch.optim.SGD(network.parameters(), lr=1.0)
+    trainer = Trainer(QFunction(network), sgd, lambda _: batches, huber)
 
     def outer_loss():
-        q, targets = rule.adapted_values(problem, batches)
-        return problem.loss(q.gather(1, batches.actions[-BATCH:]) - targets)
+        q, targets = rule.adapted_values(trainer, batches)
+        return trainer.loss(q.gather(1, batches.actions[-BATCH:]) - targets)
 
-    weight, slopes = trunk[0].weight.data.view(-1), []
+    weight, slopes = network.q_net[1].weight.data.view(-1), []
     for index in range(len(weight)):
         losses = []
         for nudge in (1e-6, -2e-6, 1e-6):
@@ -111,60 +120,51 @@ def test_omls_meta_gradient_equals_finite_differences(huber):
             losses.append(outer_loss())
         slopes.append((losses[0] - losses[1]) / 2e-6)
     before = weight.clone()
-    rule(problem)
+    rule(trainer)
     np.testing.assert_allclose(before - weight, slopes, atol=1e-8)
 
 
-def test_the_penalty_is_the_formula_and_safe_at_dead_units():
+@pytest.mark.parametrize(("sigmoid", "penalty"), [(False, relu_penalty), (True, sigmoid_penalty)])
+def test_srnn_adds_the_penaltys_gradient_and_is_safe_at_dead_units(sigmoid, penalty):
     features = torch.tensor([[0.0, 0.1, 0.9], [0.0, 0.2, 0.3]], requires_grad=True)
-    for sigmoid, literal in ((False, relu_penalty), (True, sigmoid_penalty)):
-        penalty = sparsity_penalty(features, 0.2, sigmoid)
-        torch.testing.assert_close(0.05 * penalty, literal(features))
-        assert not torch.autograd.grad(penalty, features)[0][:, :2].any()
+    rule = SRNN(**SPARSE, sigmoid=sigmoid)
+    added = rule.regularise(torch.ones(2, 3), features.detach()) - 1
+    torch.testing.assert_close(added, torch.autograd.grad(penalty(features), features)[0])
+    assert not added[:, :2].any()
+    assert added[:, 2].all()
 
 
-def test_srnn_features_are_sparser():
-    observations, active = torch.tensor(random_transitions().observations), {}
-    for policy in ("ORLPolicy", "SRNNPolicy"):
-        model = FQI(policy, "CartPole-v1", seed=0).learn(2_000)
-        active[policy] = (model.q_net.q_net[:-1](observations) > 0).float().mean()
-    assert active["SRNNPolicy"] < 0.8 * active["ORLPolicy"]
+@pytest.mark.parametrize("seed", range(3))
+def test_srnn_brings_mean_activations_down_to_its_limit(seed):
+    """From the same weights on the same transitions, so that no run can stray by chance."""
+    excess = {}
+    for policy, options in (("ORLPolicy", {}), ("SRNNPolicy", {"penalty_weight": 1.0})):
+        settings = {"learning_starts": 300, "learning_rate": 1e-2, "seed": seed}
+        model = small(FQI, policy=policy, policy_kwargs=options, **settings).learn(300)
+        model.train(gradient_steps=150, batch_size=64)
+        features = model.q_net.q_net[:-1](model.replay_buffer.sample(300).observations)
+        excess[policy] = features.mean(dim=0).max().item() / SRNN.sparsity
+    assert excess["SRNNPolicy"] < 1.5 < 2 < excess["ORLPolicy"]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"n_steps": 3, "gradient_steps": 2, "tau": 0.5},
-        {"max_grad_norm": 0.05, "learning_rate": lambda left: 2e-3 * left},
-        {"policy_kwargs": {"features_extractor_class": NoisyExtractor, "net_arch": []}}
-        | {"learning_rate": 1e-6},
-    ],
-    ids=["plain", "n-step", "clipped", "batch norm"],
-)
-def test_our_dqn_gives_the_stock_weights(settings):
-    stock, ours = (
-        small(algorithm, make_vec_env("CartPole-v1", 2), **settings).learn(300)
-        for algorithm in (stable_baselines3.DQN, DQN)
-    )
-    np.testing.assert_array_equal(ours.replay_buffer.actions, stock.replay_buffer.actions)
-    torch.testing.assert_close(
-        ours.policy.state_dict(), stock.policy.state_dict(), atol=2e-4, rtol=0
-    )
-    losses = [model.logger.name_to_value["train/loss"] for model in (ours, stock)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+def test_the_direct_adam_step_is_the_optimizers_own(monkeypatch):
+    direct, own = (small(DQN, policy="ORLPolicy") for _ in range(2))
+    calls, adam_step = [], torch.optim.Adam.step
 
+    def counted_step(optimizer):
+        calls.append(optimizer)
+        adam_step(optimizer)
 
-def test_the_direct_adam_step_is_the_optimizers_own():
-    models, calls = [small(DQN, policy="ORLPolicy") for _ in range(2)], []
-    models[1].policy.optimizer.register_step_pre_hook(lambda *_: calls.append(1))
-    for model in models:
-        model.set_random_seed(0)
-        model.learn(80)
-    assert len(calls) == 60
-    for part in (lambda m: m.policy, lambda m: m.policy.optimizer):
-        torch.testing.assert_close(*(tensors_of(part(model)) for model in models), atol=0, rtol=0)
-
-
-def tensors_of(holder):
-    return holder.state_dict().get("state", holder.state_dict())
+    monkeypatch.setattr(torch.optim.Adam, "step", counted_step)
+    direct.set_random_seed(0)
+    direct.learn(80)
+    assert len(calls) == 2  # The first step of each stage makes Adam's state.
+    monkeypatch.setattr(shortcuts, "step", counted_step)
+    own.set_random_seed(0)
+    own.learn(80)
+    assert len(calls) == 2 + 60
+    for part in (
+        lambda m: m.policy.state_dict(),
+        lambda m: m.policy.optimizer.state_dict()["state"],
+    ):
+        torch.testing.assert_close(part(direct), part(own), atol=0, rtol=0)

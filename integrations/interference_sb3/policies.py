@@ -10,6 +10,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from interference_monitor.learning import OML, ORL, SRNN, Joint, OnlineAware, UpdateRule
+from interference_sb3.value_based.networks import is_settled_in
 
 
 class Policy(DQNPolicy):
@@ -38,7 +39,7 @@ class Policy(DQNPolicy):
                 f"Stable-Baselines3's DQN would train {type(self).__name__} as a plain network. "
                 "Use `from interference_sb3 import DQN` (or FQI or API) instead."
             )
-        if mode != self.training or mode != self.q_net.training:
+        if mode != self.training or not is_settled_in(self.q_net, mode):
             super().set_training_mode(mode)
 
     def _make_rule(self) -> UpdateRule:

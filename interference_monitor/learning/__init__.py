@@ -1,7 +1,6 @@
 """Update rules for a Q-network and the cosine gate, on plain torch modules."""
 
 from interference_monitor.learning.gate import CosineGate, GateMode
-from interference_monitor.learning.problem import Bootstrap, Minibatch, Problem
 from interference_monitor.learning.shortcuts import ReluNetwork
 from interference_monitor.learning.stages import (
     OML,
@@ -10,8 +9,8 @@ from interference_monitor.learning.stages import (
     Joint,
     OnlineAware,
     UpdateRule,
-    sparsity_penalty,
 )
+from interference_monitor.learning.trainer import Bootstrap, Minibatch, Trainer
 
 __all__ = [
     "OML",
@@ -23,8 +22,7 @@ __all__ = [
     "Joint",
     "Minibatch",
     "OnlineAware",
-    "Problem",
     "ReluNetwork",
+    "Trainer",
     "UpdateRule",
-    "sparsity_penalty",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _relu_backward = torch.ops.aten.threshold_backward.default
@@ -33,6 +34,16 @@ class ReluNetwork:
                 gradient = _relu_backward(gradient.mm(weight), values[index], 0)
 
 
+def zero_grad(optimizer: torch.optim.Optimizer) -> None:
+    """`optimizer.zero_grad()`, without the profiler's bookkeeping unless it is overridden."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def step(optimizer: torch.optim.Optimizer) -> None:
     """`optimizer.step()`, straight to the kernel for a fused Adam that nobody has hooked."""
     group = optimizer.param_groups[0]
@@ -44,6 +55,7 @@ def step(optimizer: torch.optim.Optimizer) -> None:
         and len(optimizer.param_groups) == 1
         and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
         and "step" not in vars(optimizer)  # a scheduler wraps it
         and states
         and all(states)

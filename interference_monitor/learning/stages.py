@@ -1,18 +1,19 @@
 """Algorithms 1 to 4 of "Measuring and Mitigating Interference in Reinforcement Learning".
 
-Each rule makes one update and returns the errors, Q minus target, that it met.
+Each rule makes one update and returns the errors, Q minus target, that it met. A staged rule
+works on the head in closed form where the network offers its trunk, and through autograd elsewhere.
 """
 
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from interference_monitor.learning.problem import ALL_ROWS, Minibatch, Problem
+from interference_monitor.learning.trainer import Minibatch, Trainer
 from interference_monitor.settings import whole_number
 
 
@@ -21,7 +22,7 @@ class UpdateRule(Protocol):
     def minibatches(self) -> int:
         """How many an update takes."""
 
-    def __call__(self, problem: Problem) -> torch.Tensor: ...
+    def __call__(self, trainer: Trainer) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Joint:
 
     minibatches = 1
 
-    def __call__(self, problem: Problem) -> torch.Tensor:
-        errors = _backward(problem, problem.sample(1))
-        problem.step()
+    def __call__(self, trainer: Trainer) -> torch.Tensor:
+        errors = _backward(trainer, trainer.sample(1))
+        trainer.step()
         return errors
 
 
@@ -42,17 +43,22 @@ class ORL:
 
     minibatches = 1
 
-    def __call__(self, problem: Problem) -> torch.Tensor:
-        batch, (weight, bias) = problem.sample(1), _head_weights(problem)
-        features = problem.trunk(batch.observations)
-        if features.requires_grad:
-            q = functional.linear(features.detach(), weight, bias)
-            targets = problem.target_rule(batch)(problem.q, ALL_ROWS)
-            gradient, _ = problem.gradient(q, batch.actions, targets)
-            problem.clear_gradients()
-            features.backward(self.regularise(gradient @ weight, features.detach()))
-            problem.step()
-        return _step_head(problem, batch)
+    def __call__(self, trainer: Trainer) -> torch.Tensor:
+        batch = trainer.sample(1)
+        if moving := _trunk_parameters(trainer):
+            targets = batch.targets(trainer.network)
+            q, features = _values_and_features(trainer, batch)
+            if features.requires_grad:
+                gradient, _ = trainer.gradient(q, batch.actions, targets)
+                trainer.clear_gradients()
+                if trainer.network.trunk is None:
+                    penalty = self.regularise(torch.zeros_like(features), features.detach())
+                    torch.autograd.backward([q, features], [gradient, penalty], inputs=moving)
+                else:
+                    at_features = gradient @ _head(trainer).weight.detach()
+                    features.backward(self.regularise(at_features, features.detach()))
+                trainer.step()
+        return _step_head(trainer, batch)
 
     def regularise(self, gradient: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
         """The gradient at the features, with that of any penalty added."""
@@ -61,7 +67,11 @@ class ORL:
 
 @dataclass(frozen=True)
 class SRNN(ORL):
-    """ORL with a penalty on each feature whose mean activation is above `sparsity`."""
+    """ORL with a penalty on each feature whose mean activation m is above `sparsity` β.
+
+    The penalty is a KL divergence: log(m/β) + β/m − 1 for ReLU units, which is that of two
+    exponential distributions, and that of two Bernoulli distributions for sigmoid units.
+    """
 
     sparsity: float = 0.1
     penalty_weight: float = 0.01
@@ -72,8 +82,9 @@ class SRNN(ORL):
         _check_range("penalty_weight", self.penalty_weight, math.inf)
 
     def regularise(self, gradient: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        """The derivative of `sparsity_penalty`, in closed form."""
-        means = _above(features.mean(dim=0), self.sparsity, self.sigmoid)
+        """Adds the penalty's derivative, in closed form."""
+        # The slope is zero at `sparsity`, so the clamp also guards against a dead unit's m = 0.
+        means = features.mean(dim=0).clamp(self.sparsity, 1 - 1e-6 if self.sigmoid else None)
         slopes = (means - self.sparsity) / (means * (1 - means if self.sigmoid else means))
         return gradient.add_(slopes, alpha=self.penalty_weight / len(features))
 
@@ -93,36 +104,60 @@ class OML:
     def minibatches(self) -> int:
         return self.inner_steps + 1
 
-    def __call__(self, problem: Problem) -> torch.Tensor:
-        batches = problem.sample(self.minibatches)
-        size = len(batches.actions) // self.minibatches
-        last = slice(-size, None)
-        problem.clear_gradients()
-        q, targets = self.adapted_values(problem, batches)
-        if q.requires_grad:
-            q.backward(problem.gradient(q, batches.actions[last], targets)[0])
-            problem.step()
-        return _step_head(problem, batches.rows(last))
+    def __call__(self, trainer: Trainer) -> torch.Tensor:
+        batches = trainer.sample(self.minibatches)
+        last = batches.part(slice(-len(batches.actions) // self.minibatches, None))
+        if moving := _trunk_parameters(trainer):
+            trainer.clear_gradients()
+            q, targets = self.adapted_values(trainer, batches)
+            if q.requires_grad:
+                q.backward(trainer.gradient(q, last.actions, targets)[0], inputs=moving)
+                trainer.step()
+        return _step_head(trainer, last)
 
     def adapted_values(
-        self, problem: Problem, batches: Minibatch
+        self, trainer: Trainer, batches: Minibatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Q and targets on the last minibatch, after SGD on the others, as a function of the trunk.
 
         The trunk stands still meanwhile, so one pass gives the features of every minibatch.
         """
-        weight, bias = _head_weights(problem)
+        trunk, head = trainer.network.trunk, _head(trainer)
+        if trunk is None:
+            return self._adapted_by_autograd(trainer, batches)
+        weight, bias = head.weight.detach(), head.bias.detach()
         size = len(batches.actions) // self.minibatches
-        targets_under = problem.target_rule(batches)
+        if (bootstrap := batches.bootstrap) is not None:
+            with torch.no_grad():
+                bootstrap = bootstrap._replace(observations=trunk(bootstrap.observations))
+        at_head = batches._replace(observations=trunk(batches.observations), bootstrap=bootstrap)
         steps = functional.one_hot(batches.actions[:, 0], len(weight)) * (-self.inner_rate / size)
-        *inner, outer = problem.trunk(batches.observations).split(size)
-        for index, features in enumerate(inner):
-            rows = slice(index * size, (index + 1) * size)
-            head = partial(functional.linear, weight=weight, bias=bias)
-            descent = problem.slope(head(features) - targets_under(head, rows)) * steps[rows]
+        *inner, outer = at_head.split(self.minibatches)
+        for batch, step in zip(inner, steps.split(size), strict=False):
+            values = partial(functional.linear, weight=weight, bias=bias)
+            features = cast(torch.Tensor, batch.observations)
+            descent = trainer.slope(values(features) - batch.targets(values)) * step
             weight, bias = weight.addmm(descent.T, features), bias + descent.sum(dim=0)
-        head = partial(functional.linear, weight=weight, bias=bias)
-        return head(outer), targets_under(head, slice(-size, None))
+        values = partial(functional.linear, weight=weight, bias=bias)
+        return values(cast(torch.Tensor, outer.observations)), outer.targets(values)
+
+    def _adapted_by_autograd(
+        self, trainer: Trainer, batches: Minibatch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        module, of_head = trainer.network.module, set(_head(trainer).parameters())
+        named = module.named_parameters()
+        head = {name: p.detach().requires_grad_() for name, p in named if p in of_head}
+        values = partial(torch.func.functional_call, module, head)
+        *inner, outer = batches.split(self.minibatches)
+        for batch in inner:
+            targets = batch.targets(values)
+            chosen = values(batch.observations).gather(1, batch.actions)
+            slopes = trainer.slope(chosen - targets) / len(chosen)
+            gradients = torch.autograd.grad(chosen, [*head.values()], slopes, create_graph=True)
+            for name, gradient in zip(head, gradients, strict=True):
+                head[name] = head[name] - self.inner_rate * gradient
+        targets = outer.targets(values)
+        return values(outer.observations), targets
 
 
 @dataclass(frozen=True)
@@ -145,81 +180,83 @@ class OnlineAware:
     def minibatches(self) -> int:
         return self.inner_steps
 
-    def __call__(self, problem: Problem) -> torch.Tensor:
-        weights = [p.detach() for p in problem.parameters]
+    def __call__(self, trainer: Trainer) -> torch.Tensor:
+        weights = [p.detach() for p in trainer.network.parameters]
         start = [tensor.clone() for tensor in weights]
-        rate = self.rate_scale * problem.optimizer.param_groups[0]["lr"]
-        batches = problem.sample(self.inner_steps)
-        size = len(batches.actions) // self.inner_steps
-        for first in range(0, len(batches.actions), size):
-            errors = _backward(problem, batches.rows(slice(first, first + size)))
-            problem.finish_gradients()
-            moving = [p for p in problem.parameters if p.grad is not None]
+        rate = self.rate_scale * trainer.optimizer.param_groups[0]["lr"]
+        for batch in trainer.sample(self.inner_steps).split(self.inner_steps):
+            errors = _backward(trainer, batch)
+            trainer.finish_gradients()
+            moving = [p for p in trainer.network.parameters if p.grad is not None]
             with torch.no_grad():
                 torch._foreach_add_(moving, [p.grad for p in moving], alpha=-rate)  # type: ignore[arg-type,misc]
         torch._foreach_lerp_(weights, start, 1 - self.meta_rate)
         return errors
 
 
-def sparsity_penalty(
-    features: torch.Tensor, sparsity: float, sigmoid: bool = False
-) -> torch.Tensor:
-    """Σ over units of the KL divergence of `sparsity` β from their mean activation m, where m > β.
-
-    Exponential for ReLU units, log(m/β) + β/m - 1, and Bernoulli for sigmoid ones.
-
-    >>> round(sparsity_penalty(torch.tensor([[0.0, 0.1, 0.2]]), 0.1).item(), 4)
-    0.1931
-    """
-    means = _above(features.mean(dim=0), sparsity, sigmoid)
-    if sigmoid:
-        off = (1 - sparsity) * torch.log((1 - sparsity) / (1 - means))
-        return (sparsity * torch.log(sparsity / means) + off).sum()
-    return (torch.log(means / sparsity) + sparsity / means - 1).sum()
-
-
-def _above(means: torch.Tensor, sparsity: float, sigmoid: bool) -> torch.Tensor:
-    """The penalty and its slope are zero at `sparsity`, so this also guards against m = 0."""
-    return means.clamp(sparsity, 1 - 1e-6 if sigmoid else None)
-
-
-def _backward(problem: Problem, batch: Minibatch) -> torch.Tensor:
-    targets = problem.target_rule(batch)(problem.q, ALL_ROWS)
-    if problem.plain is not None and isinstance(batch.observations, torch.Tensor):
+def _backward(trainer: Trainer, batch: Minibatch) -> torch.Tensor:
+    network = trainer.network
+    targets = batch.targets(network)
+    trainer.clear_gradients()
+    if network.by_hand is not None and isinstance(batch.observations, torch.Tensor):
         with torch.no_grad():
-            values = problem.plain.forward(batch.observations.float())
-            gradient, errors = problem.gradient(values[-1], batch.actions, targets)
-            problem.plain.backward(values, gradient)
+            values = network.by_hand.forward(batch.observations.float())
+            gradient, errors = trainer.gradient(values[-1], batch.actions, targets)
+            network.by_hand.backward(values, gradient)
         return errors
-    q = problem.q(problem.trunk(batch.observations))
-    gradient, errors = problem.gradient(q, batch.actions, targets)
-    problem.clear_gradients()
+    q = network(batch.observations)
+    gradient, errors = trainer.gradient(q, batch.actions, targets)
     q.backward(gradient)
     return errors
 
 
-def _step_head(problem: Problem, batch: Minibatch) -> torch.Tensor:
-    head = _head(problem)
-    with torch.no_grad():
-        features = problem.trunk(batch.observations)
-        targets = problem.target_rule(batch)(problem.q, ALL_ROWS)
-        gradient, errors = problem.gradient(problem.q(features), batch.actions, targets)
-    if head.weight.requires_grad:
-        problem.clear_gradients()
+def _step_head(trainer: Trainer, batch: Minibatch) -> torch.Tensor:
+    network, head = trainer.network, _head(trainer)
+    moving = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    targets = batch.targets(network)
+    trainer.clear_gradients()
+    if network.trunk is None or len(moving) < 2:
+        q = network(batch.observations)
+        gradient, errors = trainer.gradient(q, batch.actions, targets)
+        if not moving:
+            return errors
+        q.backward(gradient, inputs=moving)
+    else:
+        with torch.no_grad():
+            features = network.trunk(batch.observations)
+            q = functional.linear(features, head.weight, head.bias)
+            gradient, errors = trainer.gradient(q, batch.actions, targets)
         head.weight.grad, head.bias.grad = gradient.T @ features, gradient.sum(dim=0)
-        problem.step()
+    trainer.step()
     return errors
 
 
-def _head(problem: Problem) -> nn.Linear:
-    if problem.head is None:
-        raise ValueError("This update rule needs a network that ends in a plain linear layer.")
-    return problem.head
+def _values_and_features(trainer: Trainer, batch: Minibatch) -> tuple[torch.Tensor, torch.Tensor]:
+    """Q, and the head's input on the way there."""
+    head, trunk = _head(trainer), trainer.network.trunk
+    if trunk is not None:
+        features = trunk(batch.observations)
+        with torch.no_grad():
+            return functional.linear(features, head.weight, head.bias), features
+    seen: list[torch.Tensor] = []
+    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        return trainer.network(batch.observations), seen[-1]
 
 
-def _head_weights(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
-    head = _head(problem)
-    return head.weight.detach(), head.bias.detach()
+def _head(trainer: Trainer) -> nn.Linear:
+    if trainer.network.head is None:
+        raise ValueError(
+            "This update rule trains the last layer apart, so it needs a network that ends in a "
+            "plain linear layer and is not compiled as a whole. Use `MlpPolicy` or "
+            "`OnlineAwarePolicy` with this network."
+        )
+    return trainer.network.head
+
+
+def _trunk_parameters(trainer: Trainer) -> list[nn.Parameter]:
+    """Those before the head that are not frozen."""
+    of_head = set(_head(trainer).parameters())
+    return [p for p in trainer.network.parameters if p.requires_grad and p not in of_head]
 
 
 def _check_range(option: str, value: float, limit: float) -> None:

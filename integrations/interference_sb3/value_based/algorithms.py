@@ -13,6 +13,7 @@ import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,11 +23,14 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch.utils.hooks import RemovableHandle
 
-from interference_monitor.learning import Bootstrap, Joint, Minibatch, Problem, UpdateRule
+from interference_monitor.learning import Bootstrap, Joint, Minibatch, Trainer, UpdateRule
 from interference_sb3 import policies
-from interference_sb3.value_based.networks import QFunction, depends_on_mode, initialise_he
+from interference_sb3.value_based.networks import QFunction, initialise_he
+
+_SETTING_THE_MODE = (DQNPolicy.set_training_mode, policies.Policy.set_training_mode)
 
 
 class UpdateSignals:
@@ -47,6 +51,10 @@ class UpdateSignals:
     def register_step_post_hook(self, hook: Callable[[], object]) -> RemovableHandle:
         return _register(self.after, hook)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no hooks, like the copy of an optimizer."""
+        return UpdateSignals, ()
+
 
 class DQN(stable_baselines3.DQN):
     """SB3's DQN, with its constructor and defaults, that is faster and runs staged policies."""
@@ -64,24 +72,29 @@ class DQN(stable_baselines3.DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._follow_networks()
-        problem, rule, signals = self._problem, self.update_rule, self.update_signals
-        if self._depends_on_mode:
-            self.policy.set_training_mode(True)
-        problem.optimizer, problem.max_grad_norm = self.policy.optimizer, self.max_grad_norm
-        self._update_learning_rate(problem.optimizer)
-        self._minibatch_size = batch_size
+        self._set_mode(True)
+        optimizer, rule, signals = self.policy.optimizer, self.update_rule, self.update_signals
+        self._update_learning_rate(optimizer)
+        trainer = Trainer(
+            self._online_q,
+            optimizer,
+            partial(self._sample_minibatches, batch_size),
+            self.uses_huber_loss,
+            self.max_grad_norm,
+            signals.gradient.values(),
+        )
         errors = []
         for _ in range(gradient_steps):
             for hook in signals.before.values():
                 hook()
-            errors.append(rule(problem))
+            errors.append(rule(trainer))
             for hook in signals.after.values():
                 hook()
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if errors:
             joined = errors[0] if len(errors) == 1 else torch.cat(errors)
-            self.logger.record("train/loss", problem.loss(joined))
+            self.logger.record("train/loss", trainer.loss(joined))
 
     def predict(
         self,
@@ -93,33 +106,56 @@ class DQN(stable_baselines3.DQN):
         """As SB3's. FQI and API answer with the frozen network, which is their policy."""
         if not self.acts_with_frozen:
             return super().predict(observation, state, episode_start, deterministic)
-        actions, _ = self.q_net_target.predict(observation)
-        if not deterministic and np.random.rand() < self.exploration_rate:
-            actions = self._random_actions(actions.size).reshape(actions.shape)
-        return actions, state
+        online = self.policy.q_net
+        self.policy.q_net = self.q_net_target  # so that a policy's own `_predict` has its say
+        try:
+            return super().predict(observation, state, episode_start, deterministic)
+        finally:
+            self.policy.q_net = online
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """SB3's choice from the same random numbers, without `predict`'s checks of its input."""
-        if type(self).predict is not DQN.predict:
+        if self.num_timesteps < learning_starts or not self._predicts_as_stock():
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        if self.num_timesteps < learning_starts or np.random.rand() < self.exploration_rate:
-            actions = self._random_actions(n_envs)
-        else:
-            self._follow_networks()
-            q = self._frozen_q if self.acts_with_frozen else self._online_q
-            with torch.no_grad():
-                values = q(obs_as_tensor(self._last_obs, self.device))  # type: ignore[arg-type]
-            actions = values.cpu().numpy().argmax(axis=1)
+        if np.random.rand() < self.exploration_rate:
+            actions = np.array([self.action_space.sample() for _ in range(n_envs)])
+            return actions, actions
+        network = self.q_net_target if self.acts_with_frozen else self.q_net
+        if not self._acting_q.is_of(network):
+            self._link_networks()
+        self._set_mode(False)
+        with torch.no_grad():
+            values = self._acting_q(obs_as_tensor(self._last_obs, self.device))  # type: ignore[arg-type]
+        actions = values.float().cpu().numpy().argmax(axis=1)
         return actions, actions
 
-    def _random_actions(self, count: int) -> np.ndarray:
-        return np.array([self.action_space.sample() for _ in range(count)])
+    @property
+    def _acting_q(self) -> QFunction:
+        return self._frozen_q if self.acts_with_frozen else self._online_q
 
-    def _sample_minibatches(self, count: int) -> Minibatch:
+    def _predicts_as_stock(self) -> bool:
+        """Whether `predict` comes down to the argmax of a network that we hold."""
+        policy = self.policy
+        network = self.q_net_target if self.acts_with_frozen else self.q_net
+        return (
+            _function(self.predict) is DQN.predict
+            and _function(policy.predict) is DQNPolicy.predict
+            and _function(policy.obs_to_tensor) is DQNPolicy.obs_to_tensor
+            and _function(policy._predict) is DQNPolicy._predict
+            and _function(network._predict) is QNetwork._predict
+            and policy.q_net is self.q_net
+        )
+
+    def _set_mode(self, training: bool) -> None:
+        setter = self.policy.set_training_mode
+        if not self._online_q.ignores_mode or _function(setter) not in _SETTING_THE_MODE:
+            setter(training)
+
+    def _sample_minibatches(self, size: int, count: int) -> Minibatch:
         assert self.replay_buffer is not None
-        data = self.replay_buffer.sample(count * self._minibatch_size, env=self._vec_normalize_env)
+        data = self.replay_buffer.sample(count * size, env=self._vec_normalize_env)
         discounts = (1 - data.dones) * (self.gamma if data.discounts is None else data.discounts)
         with torch.no_grad():
             frozen = self._frozen_q(data.next_observations)
@@ -133,17 +169,13 @@ class DQN(stable_baselines3.DQN):
             batch = Minibatch(observations, actions, targets)
         if count == 1 or type(self.replay_buffer) is ReplayBuffer:
             return batch
-        # Some buffers sort a sample, as HER does into real and relabelled rows. Deal them out.
-        return batch.rows(torch.arange(len(actions)).view(-1, count).T.flatten())
+        # Some buffers sort a sample, as HER does into real and relabelled ones. Deal them out.
+        return batch.part(torch.arange(len(actions)).view(-1, count).T.flatten())
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self.update_signals = UpdateSignals()
         self._link_networks()
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        self._link_networks()  # Layers and hooks may have changed since.
-        return super()._setup_learn(*args, **kwargs)
 
     def _follow_networks(self) -> None:
         if not (self._online_q.is_of(self.q_net) and self._frozen_q.is_of(self.q_net_target)):
@@ -152,20 +184,9 @@ class DQN(stable_baselines3.DQN):
     def _link_networks(self) -> None:
         self.policy.is_trained_by_its_rule = True  # type: ignore[assignment]
         self._online_q, self._frozen_q = QFunction(self.q_net), QFunction(self.q_net_target)
-        self._depends_on_mode = depends_on_mode(self.q_net)
-        self._problem = Problem(
-            self._online_q.trunk,
-            self._online_q.head,
-            list(self.q_net.parameters()),
-            self.policy.optimizer,
-            self._sample_minibatches,
-            self.uses_huber_loss,
-            plain=self._online_q.plain,
-            gradient_hooks=self.update_signals.gradient.values(),
-        )
 
     def _excluded_save_params(self) -> list[str]:
-        links = ["update_signals", "_online_q", "_frozen_q", "_problem"]
+        links = ["update_signals", "_online_q", "_frozen_q"]
         return [*super()._excluded_save_params(), *links]
 
 
@@ -216,8 +237,9 @@ class API(FQI):
     bootstraps_online = True
 
 
-# Otherwise SB3 calls these names unknown. This way they raise the error that names the fix.
-stable_baselines3.DQN.policy_aliases = DQN.policy_aliases | stable_baselines3.DQN.policy_aliases
+def _function(method: Any) -> Any:
+    """What a bound method runs, whether its class or the object itself overrides it."""
+    return getattr(method, "__func__", None)
 
 
 def _register(hooks: OrderedDict[int, Any], hook: Callable[[], object]) -> RemovableHandle:

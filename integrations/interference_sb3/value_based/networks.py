@@ -1,7 +1,9 @@
-"""SB3's Q-network as a trunk and a head, without the bookkeeping of each call."""
+"""SB3's Q-network without the bookkeeping of each call, for as long as that skips nothing."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -14,53 +16,98 @@ from torch.nn import functional
 from interference_monitor.learning import ReluNetwork
 from interference_sb3.tiles import TileCodingExtractor
 
-_MODE_FREE = (
+_MODE_FREE = {
     QNetwork,
+    CombinedExtractor,
     FlattenExtractor,
+    NatureCNN,
     TileCodingExtractor,
-    nn.Sequential,
+    nn.Conv2d,
     nn.Flatten,
     nn.Linear,
+    nn.ModuleDict,
     nn.ReLU,
+    nn.Sequential,
+    nn.Sigmoid,
     nn.Tanh,
-)
+}
+# Torch has no public way to ask whether a module or a tensor has hooks.
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+_GRADIENT_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+_COMPILED = "_compiled_call_impl"
+_OWN_METHODS = {"forward", "extract_features", "train", "set_training_mode", _COMPILED}
 
 
 class QFunction:
-    """Shares the network's parameters. Anything customised or hooked is called as it is."""
+    """A view of a network that shares its parameters. Ask `is_of` before each use.
+
+    If anything in the network is hooked, patched or compiled, it is called whole, as SB3 calls it.
+    """
 
     def __init__(self, network: QNetwork) -> None:
-        self._network, self._live = network, getattr(network, "q_net", network)._modules
-        self._children = list(self._live.values())
-        self.head: nn.Linear | None = None
-        self.plain: ReluNetwork | None = None
-        self._layers: list[Callable[[Any], torch.Tensor]] = [network]
-        self._last: Callable[[torch.Tensor], torch.Tensor] = nn.Identity()
-        if type(network).forward is QNetwork.forward and _is_plain(network.q_net, nn.Sequential):
-            *hidden, head = network.q_net
-            if _is_plain(head, nn.Linear) and _is_plain(network, type(network)):
-                self.head, self._last = head, _bare(head)  # type: ignore[assignment]
-                self._layers = [_features(network), *map(_bare, hidden)]
-                if self._layers[0] is torch.Tensor.float:
-                    self.plain = _as_relu_network([*hidden, head])
+        self.module: nn.Module = network
+        self.parameters = list(network.parameters())
+        modules = list(network.modules())
+        self._hooks = [getattr(m, name) for m in modules for name in _HOOKS] + _GLOBAL_HOOKS
+        self._attributes = [vars(module) for module in modules]
+        self._live = [d.values() for m in modules for d in (m._modules, m._parameters)]
+        self._members = list(chain(*self._live))
+        self._sized = self._attributes + self._live
+        self._device_type = self.parameters[0].device.type
+        self._sizes, self._was_hooked = list(map(len, self._sized)), self._is_hooked()
+
+        is_patched = any(_OWN_METHODS & names.keys() for names in self._attributes)
+        is_untouched = not (is_patched or self._was_hooked)
+        self.ignores_mode = is_untouched and all(type(m) in _MODE_FREE for m in modules)
+        self.head = _head(network)
+        self.trunk: Callable[[Any], torch.Tensor] | None = None
+        self.by_hand: ReluNetwork | None = None
+        if is_untouched and self.head is not None and _is_plain_linear(self.head):
+            features, layers = _features(network), list(network.q_net)
+            self.trunk = partial(_in_turn, [features, *map(_bare, layers[:-1])])
+            self._last = _bare(self.head)
+            if features is torch.Tensor.float:
+                self.by_hand = _as_relu_network(layers)
 
     def is_of(self, network: QNetwork) -> bool:
-        """False once the user has rebuilt the network or replaced one of its layers."""
-        return network is self._network and list(self._live.values()) == self._children
-
-    def trunk(self, inputs: Any) -> torch.Tensor:
-        for layer in self._layers:
-            inputs = layer(inputs)
-        features: torch.Tensor = inputs
-        return features
+        """False once a layer, a parameter, a method or a hook has come or gone."""
+        return (
+            network is self.module
+            and self._is_hooked() == self._was_hooked
+            and list(map(len, self._sized)) == self._sizes
+            and all(map(is_, chain(*self._live), self._members))
+        )
 
     def __call__(self, observations: Any) -> torch.Tensor:
-        return self._last(self.trunk(observations))
+        if self.trunk is not None:
+            return self._last(self.trunk(observations))
+        values: torch.Tensor = self.module(observations)
+        return values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must be a view of the copied network."""
+        return QFunction, (self.module,)
+
+    def _is_hooked(self) -> bool:
+        on_gradient, after_accumulation = _GRADIENT_HOOKS
+        return (
+            any(self._hooks)
+            or any(map(on_gradient, self.parameters))
+            or any(map(after_accumulation, self.parameters))
+            or torch.is_anomaly_enabled()
+            or torch.is_autocast_enabled(self._device_type)
+        )
 
 
-def depends_on_mode(network: nn.Module) -> bool:
-    """Whether training mode might make a difference, as it does with dropout or batch norm."""
-    return any(type(module) not in _MODE_FREE for module in network.modules())
+def is_settled_in(module: nn.Module, training: bool) -> bool:
+    """Whether `module.train(training)` would do nothing. Asking takes a tenth of the time."""
+    pending: list[Any] = [module]
+    for each in pending:
+        if type(each) not in _MODE_FREE or each.training != training:
+            return False
+        pending += each._modules.values()
+    return True
 
 
 def initialise_he(network: QNetwork) -> None:
@@ -73,31 +120,48 @@ def initialise_he(network: QNetwork) -> None:
                 nn.init.zeros_(module.bias)
 
 
+def _head(network: QNetwork) -> nn.Linear | None:
+    """The last layer, if SB3's `forward` leads through it and a hook on it would be called."""
+    if type(network).forward is not QNetwork.forward or type(network.q_net) is not nn.Sequential:
+        return None
+    is_compiled = _COMPILED in vars(network) or _COMPILED in vars(network.q_net)
+    last = network.q_net[-1]
+    return last if isinstance(last, nn.Linear) and not is_compiled else None
+
+
 def _features(network: QNetwork) -> Callable[[Any], torch.Tensor]:
     space, extractor = network.observation_space, network.features_extractor
     is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-    if is_vector and _is_plain(extractor, FlattenExtractor) and type(network) is QNetwork:
+    is_stock = type(network) is QNetwork and type(extractor) is FlattenExtractor
+    if is_vector and is_stock and type(extractor.flatten) is nn.Flatten:
         return torch.Tensor.float
     return partial(network.extract_features, features_extractor=extractor)
 
 
 def _as_relu_network(layers: list[Any]) -> ReluNetwork | None:
-    linear = layers[::2]
+    linear, between = layers[::2], layers[1::2]
     is_simple = (
-        all(_is_plain(layer, nn.Linear) and layer.bias is not None for layer in linear)
-        and all(_is_plain(layer, nn.ReLU) for layer in layers[1::2])
-        and not any(p._backward_hooks for layer in linear for p in layer.parameters())
+        all(map(_is_plain_linear, linear))
+        and all(type(layer) is nn.ReLU for layer in between)
+        # A tied parameter's gradient is a sum over its uses.
+        and len({p for layer in linear for p in layer.parameters()}) == 2 * len(linear)
     )
     return ReluNetwork(linear) if is_simple else None
 
 
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and type(layer.weight) is type(layer.bias) is nn.Parameter
+
+
 def _bare(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    if _is_plain(layer, nn.Linear):
+    if _is_plain_linear(layer):
         weight, bias = layer.weight, layer.bias
         return lambda inputs: functional.linear(inputs, weight, bias)
-    return torch.relu if _is_plain(layer, nn.ReLU) else layer
+    return torch.relu if type(layer) is nn.ReLU else layer
 
 
-def _is_plain(module: nn.Module, cls: type) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
-    return type(module) is cls and not any(hooks)
+def _in_turn(layers: list[Callable[[Any], torch.Tensor]], inputs: Any) -> torch.Tensor:
+    for layer in layers:
+        inputs = layer(inputs)
+    outputs: torch.Tensor = inputs
+    return outputs

@@ -4,19 +4,17 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from interference_monitor.learning import shortcuts
 from interference_monitor.td import Inputs
 from interference_monitor.transitions import map_observations
 
-Head = Callable[[torch.Tensor], torch.Tensor]
-ALL_ROWS = slice(None)
+Values = Callable[[Any], torch.Tensor]
 
 
 class Bootstrap(NamedTuple):
@@ -28,61 +26,71 @@ class Bootstrap(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """Columns have the shape (rows, 1). `returns` includes any value from a frozen network."""
+    """Columns have the shape (n, 1). `returns` includes any value from a frozen network."""
 
     observations: Inputs
     actions: torch.Tensor
     returns: torch.Tensor
     bootstrap: Bootstrap | None = None
 
-    def rows(self, rows: slice | torch.Tensor) -> "Minibatch":
+    def part(self, indices: slice | torch.Tensor) -> "Minibatch":
         def cut(columns: Iterable[Any]) -> list[Any]:
-            return [map_observations(itemgetter(rows), column) for column in columns]
+            return [map_observations(itemgetter(indices), column) for column in columns]
 
         observations, actions, returns = cut(self[:3])
         bootstrap = None if self.bootstrap is None else Bootstrap(*cut(self.bootstrap))
         return Minibatch(observations, actions, returns, bootstrap)
 
+    def split(self, count: int) -> list["Minibatch"]:
+        """That many minibatches of equal size."""
+
+        def cut(column: Any) -> Any:
+            if isinstance(column, dict):
+                parts = zip(*map(cut, column.values()), strict=True)
+                return [dict(zip(column, part, strict=True)) for part in parts]
+            return column.chunk(count)  # whose backward pass is one join, unlike that of slices
+
+        columns = list(map(cut, self[:3]))
+        if self.bootstrap is not None:
+            columns.append(map(Bootstrap, *map(cut, self.bootstrap)))
+        return list(map(Minibatch, *columns))
+
+    def targets(self, values: Values) -> torch.Tensor:
+        """The TD targets, where `values` gives the moving network's Q. They pass no gradient."""
+        if self.bootstrap is None:
+            return self.returns
+        observations, actions, discounts = self.bootstrap
+        with torch.no_grad():
+            return self.returns.addcmul(discounts, values(observations).gather(1, actions))
+
+
+class Network(Protocol):
+    """A Q-network, and the shortcuts through it that skip nothing at present."""
+
+    module: nn.Module
+    parameters: list[nn.Parameter]
+    head: nn.Linear | None
+    """The last layer. Without one, only rules that move the whole network work."""
+    trunk: Values | None
+    """Gives the head's input. None if the network must be called whole, as one with hooks must."""
+    by_hand: shortcuts.ReluNetwork | None
+    """The same network, if it is simple enough to do without autograd."""
+
+    def __call__(self, observations: Inputs) -> torch.Tensor: ...
+
 
 @dataclass
-class Problem:
-    """A Q-network as `head(trunk(observations))`, its data, its loss and its optimizer.
+class Trainer:
+    """A Q-network with its data, its loss and its optimizer. The loss is ½δ² or Huber's."""
 
-    The loss is the mean of ½δ², or Huber's. Targets never pass gradients on.
-    """
-
-    trunk: Callable[[Inputs], torch.Tensor]
-    head: nn.Linear | None
-    """None if `trunk` is the whole network. Only the joint rule works then."""
-    parameters: list[nn.Parameter]
+    network: Network
     optimizer: torch.optim.Optimizer
     sample: Callable[[int], Minibatch]
     """Gives that many fresh minibatches, one after the other in the same tensors."""
     huber: bool = False
     max_grad_norm: float = math.inf
-    plain: shortcuts.ReluNetwork | None = None
-    """The same network, if it is that simple."""
     gradient_hooks: Iterable[Callable[[], object]] = ()
     """Called before each step. They may add to the gradients."""
-
-    def q(self, features: torch.Tensor) -> torch.Tensor:
-        head = self.head
-        return features if head is None else functional.linear(features, head.weight, head.bias)
-
-    def target_rule(self, batch: Minibatch) -> Callable[[Head, slice], torch.Tensor]:
-        """Targets of some rows under a given head, with the trunk as it is now."""
-        bootstrap = batch.bootstrap
-        if bootstrap is None:
-            return lambda _, rows: batch.returns if rows is ALL_ROWS else batch.returns[rows]
-        with torch.no_grad():
-            features = self.trunk(bootstrap.observations)
-
-        def targets(head: Head, rows: slice) -> torch.Tensor:
-            with torch.no_grad():
-                values = head(features[rows]).gather(1, bootstrap.actions[rows])
-                return batch.returns[rows].addcmul(bootstrap.discounts[rows], values)
-
-        return targets
 
     def slope(self, errors: torch.Tensor) -> torch.Tensor:
         """The derivative of the loss of each Q minus its target."""
@@ -104,13 +112,14 @@ class Problem:
 
     def clear_gradients(self) -> None:
         """To None: the optimizer then leaves an idle block and its moments alone."""
-        for parameter in self.parameters:
+        shortcuts.zero_grad(self.optimizer)
+        for parameter in self.network.parameters:
             parameter.grad = None
 
     def finish_gradients(self) -> None:
         """Clip as `clip_grad_norm_`, without its sorting by device and type. Then run the hooks."""
-        if self.max_grad_norm < math.inf:
-            gradients = [p.grad for p in self.parameters if p.grad is not None]
+        gradients = [p.grad for p in self.network.parameters if p.grad is not None]
+        if gradients and self.max_grad_norm < math.inf:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             if not norm.is_cpu or norm.item() > self.max_grad_norm:
                 torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))

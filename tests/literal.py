@@ -1,4 +1,4 @@
-"""The paper's algorithms written out line by line: the reference in tests, and a speed baseline.
+"""The paper's algorithms written out line by line, as a reference.
 
 `sample()` gives SB3 replay samples. Networks are `nn.Sequential`s that end in a linear layer.
 """
