@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _relu_backward = torch.ops.aten.threshold_backward.default
 
 
@@ -48,7 +49,7 @@ def step(optimizer: torch.optim.Optimizer) -> None:
     """`optimizer.step()`, straight to the kernel for a fused Adam that nobody has hooked."""
     group = optimizer.param_groups[0]
     parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-    states = [optimizer.state.get(parameter) for parameter in parameters]
+    states = list(map(optimizer.state.get, parameters))
     if not (
         type(optimizer) is torch.optim.Adam
         and group["fused"]
@@ -64,7 +65,8 @@ def step(optimizer: torch.optim.Optimizer) -> None:
         return
     averages, squares, steps = ([state[name] for state in states if state] for name in _STATE)
     with torch.no_grad():
-        torch._foreach_add_(steps, 1)
+        # On the CPU a Python number would be made a tensor anew for each parameter.
+        torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
         torch._fused_adam_(
             parameters,
             [parameter.grad for parameter in parameters],

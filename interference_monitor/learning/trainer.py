@@ -113,7 +113,7 @@ class Trainer:
     def clear_gradients(self) -> None:
         """To None: the optimizer then leaves an idle block and its moments alone."""
         shortcuts.zero_grad(self.optimizer)
-        for parameter in self.network.parameters:
+        for parameter in self.network.parameters:  # The optimizer may hold only some of them.
             parameter.grad = None
 
     def finish_gradients(self) -> None:

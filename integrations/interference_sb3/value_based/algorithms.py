@@ -156,7 +156,10 @@ class DQN(stable_baselines3.DQN):
     def _sample_minibatches(self, size: int, count: int) -> Minibatch:
         assert self.replay_buffer is not None
         data = self.replay_buffer.sample(count * size, env=self._vec_normalize_env)
-        discounts = (1 - data.dones) * (self.gamma if data.discounts is None else data.discounts)
+        if data.discounts is None:
+            discounts = torch.rsub(data.dones, self.gamma, alpha=self.gamma)  # γ − γ × done
+        else:
+            discounts = (1 - data.dones) * data.discounts
         with torch.no_grad():
             frozen = self._frozen_q(data.next_observations)
         observations, actions = data.observations, data.actions.long()
