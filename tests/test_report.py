@@ -1,12 +1,15 @@
 """`interference-monitor report`, on the records of real runs."""
 
 import csv
+import json
 import shutil
 import sys
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from interference_monitor import read_record
 from interference_monitor.cli import main
@@ -178,3 +181,58 @@ def test_runs_that_differ_out_of_sight_are_not_seeds(tmp_path):
     (tmp_path / "links" / "all").symlink_to(tmp_path / "real")
     groups = group_seeds(load_runs([tmp_path / "links"])[0])
     assert [len(group.runs) for group in groups] == [2, 1, 1]
+
+
+def matched_steps(folder):
+    report(folder, "-o", folder / "page.html")
+    texts = [text for text in Page(folder / "page.html").texts if text.strip()]
+    return texts[texts.index("At matched steps") + 1 : texts.index("Layers over time")]
+
+
+def test_a_resumed_run_has_figures_at_matched_steps(tmp_path):
+    def learn(model, name, steps, **options):
+        model.tensorboard_log = tmp_path / name
+        callback = InterferenceCallback(window=50, companions=False)
+        model.learn(steps, callback, **options)
+        windows = read_record(model.logger.dir).windows
+        return dict(zip(windows["timestep"], windows["tail"], strict=True))
+
+    model = small()
+    first = learn(model, "first", 200)
+    resumed = learn(model, "resumed", 300, reset_num_timesteps=False)
+    cells = matched_steps(tmp_path)
+    assert "no point here" not in cells
+    assert f"{first[200]:.3g}" in cells
+    assert f"{np.mean([resumed[step] for step in (400, 450, 500)]):.3g}" in cells
+
+    whole = learn(small(seed=1), "whole", 600)
+    cells = matched_steps(tmp_path)
+    second = cells.index("Means over timesteps 400 to 500, the latest that these runs share.")
+    labels = [[c for c in part if "/DQN" in c] for part in (cells[:second], cells[second:])]
+    assert labels == [["first/DQN_1", "whole/DQN_1"], ["resumed/DQN_0", "whole/DQN_1"]]
+    assert f"{np.mean([whole[step] for step in (400, 450, 500)]):.3g}" in cells[second:]
+
+
+@pytest.mark.parametrize("vec_env", [DummyVecEnv])
+def test_runs_of_different_tasks_are_not_seeds(vec_env, tmp_path):
+    for seed, task in enumerate(["CartPole-v1", "CartPole-v0", "CartPole-v1"]):
+        env = make_vec_env(task, vec_env_cls=vec_env)
+        small(env=env, seed=seed, tensorboard_log=tmp_path).learn(30, InterferenceCallback())
+        env.close()
+    seeds, other = group_seeds(load_runs([tmp_path])[0])
+    assert [run.label for run in seeds.runs] == ["DQN_1", "DQN_3"]
+    assert "CartPole-v1" in seeds.label
+    assert "CartPole-v0" in other.label
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("DQN_{}", [1, 1]), ("seed_{}", [2])])
+def test_runs_of_an_unknown_task_are_seeds_only_by_name(root, tmp_path, name, sizes):
+    for number in (1, 2):
+        header, rest = (root / f"DQN_{number}/interference.1.jsonl").read_text().split("\n", 1)
+        header = json.loads(header)
+        header["info"]["setup"]["task"] = "Box(-inf, inf, (4,), float32)"  # as 0.2.0 could write
+        (folder := tmp_path / name.format(number)).mkdir()
+        (folder / "interference.1.jsonl").write_text(f"{json.dumps(header)}\n{rest}")
+    assert [len(group.runs) for group in group_seeds(load_runs([tmp_path])[0])] == sizes
+    report(tmp_path, "-o", tmp_path / "page.html")
+    assert ("do not name their task" in Page(tmp_path / "page.html").text) == (len(sizes) > 1)

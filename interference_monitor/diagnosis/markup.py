@@ -1,18 +1,14 @@
-"""HTML in which all text is escaped unless it is marked otherwise."""
+"""The few HTML elements that the pages use. MarkupSafe escapes whatever is not `Markup`."""
 
 from collections.abc import Iterable
-from html import escape
 
-
-class Markup(str):
-    """Text that is already HTML."""
-
-    __slots__ = ()
+from markupsafe import Markup
 
 
 def tag(name: str, content: str | Iterable[str], attributes: str = "") -> Markup:
-    inside = join([content] if isinstance(content, str) else content)
-    return Markup(f"<{name} {attributes}".rstrip() + f">{inside}</{name}>")
+    """`name` and `attributes` are HTML, so they must never hold a user's text."""
+    inside = content if isinstance(content, str) else Markup().join(content)
+    return Markup(f"<{name} {attributes}".rstrip() + ">") + inside + Markup(f"</{name}>")
 
 
 def note(text: str) -> Markup:
@@ -23,7 +19,3 @@ def table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> Markup:
     lines = [[tag("th", title) for title in titles]]
     lines += [[tag("td", cell) for cell in row] for row in rows]
     return tag("table", (tag("tr", line) for line in lines))
-
-
-def join(parts: Iterable[str]) -> Markup:
-    return Markup("".join(part if isinstance(part, Markup) else escape(part) for part in parts))

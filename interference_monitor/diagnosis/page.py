@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from interference_monitor.diagnosis import plots
-from interference_monitor.diagnosis.markup import Markup, join, note, table, tag
-from interference_monitor.diagnosis.runs import Group, Run
+from interference_monitor.diagnosis.markup import note, table, tag
+from interference_monitor.diagnosis.runs import Group, Run, matched_spans
 
-_MATCHED_SHARE = 0.2
 _COMPARED = {
     "return": "Training return",
     "greedy/return": "Greedy return",
@@ -69,42 +69,47 @@ def _findings(runs: Sequence[Run]) -> Iterator[Markup]:
 def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
     if figure := plots.curves(groups):
         yield tag("h2", "Curves")
-        yield tag("p", join(_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
+        yield tag("p", (_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
         if any(len(group.runs) > 1 for group in groups):
             yield note("Bands span the seeds. Lines are their mean, where all have a value.")
+        if len(groups) > 1 and any(run.hides_its_task for g in groups for run in g.runs):
+            yield note(
+                "Some records do not name their task. Those runs count as seeds only if their "
+                "folders' names differ in nothing but `seed_<n>`."
+            )
         yield Markup(figure)
 
 
 def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
-    runs = [run for group in groups for run in group.runs]
-    spans = [max(run.curve("q")[0], run.curve("greedy/return")[0], key=len) for run in runs]
-    ends = [steps[-1] for steps in spans if len(steps)]
-    if len(ends) < 2:
+    runs = [run for group in groups for run in group.runs if run.span]
+    if len(runs) < 2:
         return
-    end = min(ends)
-    start = (1 - _MATCHED_SHARE) * end
     columns = [column for column in _COMPARED if any(len(run.curve(column)[0]) for run in runs)]
-
-    def cell(group: Group, column: str) -> str:
-        curves = [run.curve(column) for run in group.runs]
-        inside = [values[(start < steps) & (steps <= end)] for steps, values in curves]
-        means = [
-            values.mean() if len(values) else np.interp(end, *curve)
-            for values, curve in zip(inside, curves, strict=True)
-            if len(values) or (len(curve[0]) and curve[0][0] <= end <= curve[0][-1])
-        ]
-        if not means or np.isnan(means).any():
-            return "not finite" if means else "no point here"
-        spread = f" ({min(means):.3g} to {max(means):.3g})" if len(means) > 1 else ""
-        return f"{np.mean(means):.3g}{spread}"
-
     yield tag("h2", "At matched steps")
-    scope = f"Means over timesteps {start:,.0f} to {end:,}, the last fifth of the shortest run."
-    yield note(scope)
-    yield table(
-        ("Runs", *(_COMPARED[column] for column in columns)),
-        [(_keyed(i, g), *(cell(g, column) for column in columns)) for i, g in enumerate(groups)],
-    )
+    for start, end in matched_spans(runs):
+        rows, count = [], 0
+        for index, group in enumerate(groups):
+            if present := [run for run in group.runs if run.covers(end)]:
+                some = f", {len(present)} of them" if len(present) < len(group.runs) else ""
+                cells = (_mean_between(start, end, present, column) for column in columns)
+                rows.append((_keyed(index, group) + some, *cells))
+                count += len(present)
+        scope = "the latest that these runs share" if count > 1 else "where no other run has points"
+        yield note(f"Means over timesteps {start:,} to {end:,}, {scope}.")
+        yield table(("Runs", *(_COMPARED[column] for column in columns)), rows)
+
+
+def _mean_between(start: int, end: int, runs: Sequence[Run], column: str) -> str:
+    means = []
+    for steps, values in (run.curve(column) for run in runs):
+        if (inside := (start <= steps) & (steps <= end)).any():
+            means.append(values[inside].mean())
+        elif len(steps) and steps[0] <= end <= steps[-1]:
+            means.append(np.interp(end, steps, values))
+    if not means or np.isnan(means).any():
+        return "not finite" if means else "no point here"
+    spread = f" ({min(means):.3g} to {max(means):.3g})" if len(means) > 1 else ""
+    return f"{np.mean(means):.3g}{spread}"
 
 
 def _heat_maps(groups: Sequence[Group]) -> Iterator[Markup]:
@@ -112,7 +117,7 @@ def _heat_maps(groups: Sequence[Group]) -> Iterator[Markup]:
     if figures:
         yield tag("h2", "Layers over time")
     for group, figure in figures:
-        yield join([tag("h3", group.label), Markup(figure)])
+        yield tag("h3", group.label) + Markup(figure)
 
 
 def _details(run: Run, is_open: bool) -> Markup:
@@ -122,7 +127,7 @@ def _details(run: Run, is_open: bool) -> Markup:
             f"{worst['timestep']:,}",
             f"{worst['interference']:.3g}",
             ", ".join(f"{block} {change:+.3g}" for block, change in worst["blocks"].items()),
-            join(tag("div", _transition(row)) for row in worst["transitions"]),
+            Markup().join(tag("div", _transition(each)) for each in worst["transitions"]),
         )
         for worst in run.summary.worst_updates
     ]
@@ -132,15 +137,16 @@ def _details(run: Run, is_open: bool) -> Markup:
     return tag("details", parts, "open" if is_open else "")
 
 
-def _transition(row: dict[str, Any]) -> str:
+def _transition(transition: dict[str, Any]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key}: {shown(part)}" for key, part in value.items()) + "}"
         return "(too large)" if value is None else f"[{', '.join(f'{x:.3g}' for x in value)}]"
 
-    end = ", terminal" if row["terminated"] else ""
-    step = f"s={shown(row['observation'])}, a={shown(row['action'])}, r={row['reward']:.3g}"
-    return f"{row['accuracy_change']:+.3g}: {step}{end}"
+    end = ", terminal" if transition["terminated"] else ""
+    state, action = shown(transition["observation"]), shown(transition["action"])
+    step = f"s={state}, a={action}, r={transition['reward']:.3g}"
+    return f"{transition['accuracy_change']:+.3g}: {step}{end}"
 
 
 def _keyed(index: int, group: Group) -> Markup:

@@ -4,8 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,10 @@ from interference_monitor.diagnosis.summary import Summary, summarise
 from interference_monitor.results.history import History, latest_branch
 from interference_monitor.results.record import find_records, read_record
 
-_LARGE = 300_000_000  # bytes of records from which more processes pay off
-_MAX_PROCESSES = 8
+_MATCHED_SHARE = 0.2
+_SHOWN = 40  # characters of a setting in a label
+# A record that could not learn its task's name has the observation space in its place.
+_SPACE = re.compile(r"(Box|Dict|Discrete|MultiBinary|MultiDiscrete)\(")
 _SEED = re.compile(r"[-_./]?seed[-_=]?\d+", re.IGNORECASE)
 _RUN_NUMBER = re.compile(r"_\d+(?= \(|$)")
 
@@ -35,6 +37,20 @@ class Run:
         steps = self.windows["timestep"]
         went_back = "Timesteps repeat, as after resuming a checkpoint. Plots show the last attempt."
         return self.summary.info.notes + [went_back] * bool((np.diff(steps) <= 0).any())
+
+    @property
+    def hides_its_task(self) -> bool:
+        task = self.summary.info.setup.get("task")
+        return not task or bool(_SPACE.match(task))
+
+    @cached_property
+    def span(self) -> tuple[int, int] | None:
+        """The timesteps of the first and the last point. A resumed run's first may be late."""
+        steps = max((self.curve(column)[0] for column in ("tail", "greedy/return")), key=len)
+        return (int(steps[0]), int(steps[-1])) if len(steps) else None
+
+    def covers(self, timestep: int) -> bool:
+        return self.span is not None and self.span[0] <= timestep <= self.span[1]
 
     def curve(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """Timesteps and values, empty if not measured. Gaps from divergence stay NaN."""
@@ -81,12 +97,7 @@ def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:
         for folder, name in records:
             names_in[folder] = sorted({name, *names_in.get(folder, [])})
     base = Path(os.path.commonpath([folder.parent for folder in names_in]))
-    cases = [(base, *case) for case in sorted(names_in.items())]
-    if sum(file.lstat().st_size for folder in names_in for file in folder.glob("*.jsonl")) < _LARGE:
-        results = [_read_folder(*case) for case in cases]
-    else:
-        with ProcessPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
-            results = list(pool.map(_read_folder, *zip(*cases, strict=True)))
+    results = [_read_folder(base, *case) for case in sorted(names_in.items())]
     runs = [run for found, _ in results for run in found]
     problems = [problem for _, found in results for problem in found]
     if not runs:
@@ -102,8 +113,8 @@ def group_seeds(runs: Sequence[Run]) -> list[Group]:
         setup = dict(run.summary.info.setup)
         seed = setup.pop("seed", run.label)
         stem = _SEED.sub("", run.label)
-        # SB3 numbers all runs alike, so only known settings can tell that these are seeds.
-        stem = (_RUN_NUMBER.sub("", stem) if setup else stem).strip("/") or "run"
+        # SB3 numbers all runs alike, so the task must be known to tell that these are seeds.
+        stem = (stem if run.hides_its_task else _RUN_NUMBER.sub("", stem)).strip("/") or "run"
         key = stem, tuple(setup.items())
         # Runs with the same seed differ in something that the record does not know.
         repeats[key, seed] += 1
@@ -111,10 +122,37 @@ def group_seeds(runs: Sequence[Run]) -> list[Group]:
     groups = []
     for (stem, settings, _), members in by_key.items():
         rivals = [dict(other) for name, other, _ in by_key if name == stem]
-        own = [f"{k}={v[:40]}" for k, v in settings if any(rival.get(k) != v for rival in rivals)]
+        own = [
+            f"{name}={_what_differs(value, others)}"
+            for name, value in settings
+            if (others := {rival.get(name, "") for rival in rivals} - {value})
+        ]
         label = members[0].label if len(members) == 1 else f"{stem}, {len(members)} seeds"
         groups.append(Group(f"{label} ({', '.join(own[:3])})" if own else label, members))
     return groups
+
+
+def matched_spans(runs: Sequence[Run]) -> list[tuple[int, int]]:
+    """The fewest spans of timesteps such that each run covers one of them, earliest first.
+
+    A span is the last fifth of the run that ends first, less any part that another run lacks.
+    There is just one, unless a resumed run starts after another has ended.
+    """
+    extents = sorted((run.span for run in runs if run.span), key=lambda span: span[1])
+    spans: list[tuple[int, int]] = []
+    for first, end in extents:
+        if not spans or first > spans[-1][1]:
+            starts = (start for start, last in extents if start <= end <= last)
+            spans.append((max(round((1 - _MATCHED_SHARE) * end), *starts), end))
+    return spans
+
+
+def _what_differs(value: str, others: set[str]) -> str:
+    """A long value from the word in which it first differs, such as a task inside its wrappers."""
+    shared = os.path.commonprefix([value, *others])  # noqa: RUF071 (these are no paths)
+    start = len(re.sub(r"[\w.+-]*$", "", shared)) if len(value) > _SHOWN else 0
+    rest = value[start:]
+    return ("…" if start else "") + rest[:_SHOWN] + ("…" if len(rest) > _SHOWN else "")
 
 
 def _read_folder(base: Path, folder: Path, names: list[str]) -> tuple[list[Run], list[str]]:

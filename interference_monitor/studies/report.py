@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from markupsafe import Markup
+
 from interference_monitor.diagnosis import page, plots
-from interference_monitor.diagnosis.markup import Markup, note, table, tag
+from interference_monitor.diagnosis.markup import note, table, tag
 from interference_monitor.diagnosis.report import write_csv
 from interference_monitor.diagnosis.runs import Group, load_runs
 from interference_monitor.results.record import find_records
