@@ -43,7 +43,7 @@ def run(_workloads: list[str], scale: float) -> None:
 def _write_long_record(short: History, folder: Path, updates: int) -> None:
     """A real run's rows, shuffled and repeated, as if every update had been measured."""
     rng = np.random.default_rng(0)
-    rows, windows = rng.choice(short.rows(), updates), short.windows
+    rows, windows = rng.choice(short.packed_updates(), updates), short.windows
     rows["update"] = rows["timestep"] = np.arange(1, updates + 1)
     rows["iteration"], rows["one_in"] = rows["update"] // 200, 1
     info = replace(short.info, updates=0)

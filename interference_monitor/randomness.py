@@ -1,78 +1,101 @@
-"""Keeps the monitor's passes away from the random numbers that training draws."""
+"""Keeps our work away from the random numbers that training draws."""
 
-import pickle
 import random
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 _TRIES = 8
-_SHORTEST_WAIT = 0.05
+_SECONDS_FOR_OTHER_THREADS = 0.2
+
+_SAMPLERS = {
+    *(torch.bernoulli, torch.multinomial, torch.normal, torch.poisson),
+    *(torch.rand, torch.randint, torch.randn, torch.randperm),
+    *(torch.Tensor.bernoulli, torch.Tensor.bernoulli_, torch.Tensor.exponential_),
+    *(torch.Tensor.multinomial, torch.Tensor.normal_, torch.Tensor.random_, torch.Tensor.uniform_),
+}
+# These take no generator in older versions of torch.
+_FILLS: dict[Any, Any] = {
+    torch.rand_like: torch.Tensor.uniform_,
+    torch.randn_like: torch.Tensor.normal_,
+}
 
 
-@contextmanager
-def private_torch_rng(device: torch.device, seed: int) -> Iterator[None]:
-    """Inside, torch draws from a stream of its own; afterwards, as if nothing had happened."""
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        for other in others:
-            state = torch.Generator(other).manual_seed(seed).get_state()
-            torch.get_device_module(other).set_rng_state(state, other)
-        yield
+class OwnNoise(TorchFunctionMode):
+    """Inside, and in this thread only, torch's samplers draw from generators of our own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_drawn = False
+        self.seed(0)
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[str, torch.Generator] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FILLS and "generator" not in kwargs:
+            func, args, kwargs = _FILLS[func], (torch.empty_like(*args, **kwargs),), {}
+        if func in _SAMPLERS and kwargs.get("generator") is None:
+            inputs = (x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+            device = torch.device(kwargs.get("device") or next(inputs, torch.get_default_device()))
+            if device.type not in self._generators:
+                self._generators[device.type] = torch.Generator(device).manual_seed(self._seed)
+            self.was_drawn, kwargs = True, kwargs | {"generator": self._generators[device.type]}
+        return func(*args, **kwargs)
 
 
 @contextmanager
 def private_rngs(device: torch.device, seed: int) -> Iterator[None]:
-    """`private_torch_rng`, and the same for the global generators of Python and NumPy."""
+    """Seeds the global generators of torch, NumPy and Python, and afterwards puts them back.
+
+    Other threads see this too, so it is only for users' code that draws from those generators.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    others = [] if device.type == "cpu" else [device]
     try:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        with private_torch_rng(device, seed):
+        with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for other in others:
+                state = torch.Generator(other).manual_seed(seed).get_state()
+                torch.get_device_module(other).set_rng_state(state, other)
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def draws_random_numbers(forward: Callable[[], torch.Tensor], device: torch.device) -> bool:
-    """Whether `forward` uses a global generator. All of them are left as they were.
+def draws_global_numbers(action: Callable[[], object], device: torch.device) -> bool:
+    """Whether `action` moves a global generator. Their states are only read.
 
-    Other threads draw too, as under Dask or Optuna. Their draws do not reach its output, and go
-    on while this thread sleeps.
+    Other threads draw too, as under Dask or Optuna. But they do not draw during every call of
+    `action` and then stop.
     """
-
-    def moves_a_generator(action: Callable[[], Any]) -> bool:
-        with private_rngs(device, 0):
-            before = _states(device)
-            action()
-            return _states(device) != before
-
-    def output(seed: int) -> torch.Tensor:
-        with private_rngs(device, seed):
-            return forward()
-
-    began = time.perf_counter()
-    if not all(moves_a_generator(forward) for _ in range(_TRIES)):
-        return False
-    wait = partial(time.sleep, max(time.perf_counter() - began, _SHORTEST_WAIT))
-    first = output(0)
-    is_noisy = not all(first.equal(output(seed)) for seed in range(1, _TRIES))
-    return is_noisy or not moves_a_generator(wait)
+    for _ in range(_TRIES):
+        before = _states(device)
+        action()
+        if _states(device) == before:
+            return False
+    before, deadline = _states(device), perf_counter() + _SECONDS_FOR_OTHER_THREADS
+    while perf_counter() < deadline:
+        if _states(device) != before:
+            return False
+    return True
 
 
 def _states(device: torch.device) -> list[Any]:
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
-    return [
-        random.getstate(),
-        pickle.dumps(np.random.get_state()),
-        *(s.numpy().tobytes() for s in states),
-    ]
+    of_numpy = [np.asarray(part).tobytes() for part in np.random.get_state()]
+    return [random.getstate(), *of_numpy, *(state.numpy().tobytes() for state in states)]

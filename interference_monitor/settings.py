@@ -3,22 +3,24 @@
 import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from interference_monitor.evaluation.blocks import BlockSpec, check_spec
-from interference_monitor.sampling.schedule import MAX_ONE_IN
 from interference_monitor.transitions import Transitions
 
-PAPER_ROWS = 1_000
-MAX_ROWS = 10_000_000
+BlockSpec: TypeAlias = str | Mapping[str, str | Sequence[str]]
+
+PAPER_SIZE = 1_000
+MAX_SIZE = 10_000_000
+MAX_ONE_IN = 65_535
 
 
 @dataclass
 class Settings:
-    """See `InterferenceMonitor` for what each one means."""
+    """See `InterferenceCallback` for what each one means."""
 
     reservoir_size: int | None = None
     probe_size: int | None = None
@@ -34,7 +36,7 @@ class Settings:
     def __post_init__(self) -> None:
         for option in ("reservoir_size", "probe_size"):
             if getattr(self, option) is not None:
-                setattr(self, option, whole_number(option, getattr(self, option), 2, MAX_ROWS))
+                setattr(self, option, whole_number(option, getattr(self, option), 2, MAX_SIZE))
         if self.measure_every != "auto":
             self.measure_every = whole_number(
                 "measure_every", self.measure_every, 1, MAX_ONE_IN, also='"auto" or '
@@ -47,43 +49,73 @@ class Settings:
                 raise ValueError(
                     f"`{option}` must be True or False, but is {vars(self)[option]!r}."
                 )
-        check_spec(self.blocks)
+        _check_blocks(self.blocks)
         check_name(self.name)
         if (self.probe_size or 0) > (self.reservoir_size or math.inf):
             raise ValueError(
-                f"`probe_size` ({self.probe_size}) rows are drawn from the reservoir, so it "
+                f"`probe_size` ({self.probe_size}) is drawn from the reservoir, so it "
                 f"cannot exceed `reservoir_size` ({self.reservoir_size})."
             )
         if self.eval_set is not None:
             self.eval_set = self._checked_eval_set(self.eval_set)
 
-    def _checked_eval_set(self, rows: object) -> Transitions:
+    @property
+    def fixed_transitions(self) -> Transitions | None:
+        """The `eval_set`, loaded."""
+        return self.eval_set if isinstance(self.eval_set, Transitions) else None
+
+    def _checked_eval_set(self, given: object) -> Transitions:
         if self.reservoir_size or self.probe_size:
             raise ValueError(
-                "Every row of `eval_set` is measured, and no reservoir is kept. "
+                "All of `eval_set` is measured, and no reservoir is kept. "
                 "Leave out `reservoir_size` and `probe_size`."
             )
-        if isinstance(rows, str | os.PathLike):
-            rows = Transitions.load(os.path.expanduser(rows))
-        if not isinstance(rows, Transitions):
+        if isinstance(given, str | os.PathLike):
+            given = Transitions.load(os.path.expanduser(given))
+        if not isinstance(given, Transitions):
             raise TypeError(
                 "`eval_set` must be an interference_monitor.Transitions or the path of a saved "
-                f"one, but is a {type(rows).__name__}."
+                f"one, but is a {type(given).__name__}."
             )
-        if not 0 < len(rows) <= MAX_ROWS:
-            raise ValueError(f"`eval_set` needs 1 to {MAX_ROWS:,} rows, but has {len(rows):,}.")
-        rows.check_finite("eval_set")
-        return rows
+        if not 0 < len(given) <= MAX_SIZE:
+            raise ValueError(
+                f"`eval_set` needs 1 to {MAX_SIZE:,} transitions, but has {len(given):,}."
+            )
+        given.check_finite("eval_set")
+        return given
 
 
 def paper_recipe(overrides: dict[str, Any]) -> dict[str, Any]:
-    """Options for a reservoir of 1,000, every row of it and every update, then `overrides`."""
+    """Options for a reservoir of 1,000, all of it and every update, then `overrides`."""
     recipe: dict[str, Any] = {"measure_every": 1}
     if overrides.get("eval_set") is None:
         recipe["reservoir_size"] = recipe["probe_size"] = overrides.get(
-            "reservoir_size", PAPER_ROWS
+            "reservoir_size", PAPER_SIZE
         )
     return recipe | overrides
+
+
+def _check_blocks(spec: object) -> None:
+    """Refuse what is no `BlockSpec`, whatever the network."""
+    if isinstance(spec, str) and spec in ("head", "layers"):
+        return
+    if not isinstance(spec, Mapping) or not spec:
+        raise ValueError(
+            '`blocks` must be "head", "layers", or a mapping from block name to module names, '
+            f"but is {spec!r}."
+        )
+    for name, modules in spec.items():
+        if not (
+            isinstance(name, str)
+            and name
+            and isinstance(modules, Sequence)
+            and modules
+            and all(isinstance(module, str) for module in modules)
+        ):
+            raise ValueError(
+                "Each block needs a name and one or more module names, such as "
+                f'{{"first": ["q_net.0"]}}, but got {name!r}: {modules!r}.'
+            )
 
 
 def check_name(name: object) -> None:

@@ -87,7 +87,7 @@ class Learner(ABC):
 
     @abstractmethod
     def next_values(self, target: Any, batch: Batch) -> torch.Tensor:
-        """The value of each next observation, shape (rows,). It may draw from torch's RNG."""
+        """The value of each next observation, shape (rows,). It may use torch's samplers."""
 
     def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         """From outputs (snapshots, rows, ...), tuples joined on the last axis, to values.

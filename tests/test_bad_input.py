@@ -189,7 +189,7 @@ def test_a_network_that_cannot_be_copied():
 
 
 def test_a_buffer_too_small_to_read():
-    assert_refused(small(buffer_size=2), InterferenceCallback(), "buffer_size")
+    assert_refused(small(buffer_size=2, n_steps=3), InterferenceCallback(), "buffer_size")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecNorma
 from environments import Logged, Noise
 from interference_monitor import Batch, Transitions
 from interference_sb3 import InterferenceCallback
-from interference_sb3.internals import BufferReader
+from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
 from interference_sb3.monitoring.learners import learner_for
 from runs import Every, small
 
@@ -35,8 +35,8 @@ def test_kept_transitions_are_what_the_environment_gave(algorithm, wrap):
 def test_buffer_rows_equal_the_hosts_samples(n_steps):
     env = VecNormalize(make_vec_env(Noise), clip_reward=0.4)
     model = small(DQN, env, n_steps=n_steps, buffer_size=70, gamma=0.9).learn(100)
-    reader, learner = BufferReader(model.replay_buffer), learner_for(model)
-    numbers = np.arange(*reader.new_rows())
+    reader, learner = BufferReader(model.replay_buffer, ReadingPosition()), learner_for(model)
+    numbers = np.arange(*reader.new_numbers(has_stored=False))
     assert list(numbers) == list(range(30, 100 - n_steps + 1))
     batch = Batch.of(learner.normaliser()(reader.fetch(numbers)), learner.gamma, torch.zeros(1))
     host = model.replay_buffer._get_samples(numbers % 70, env)

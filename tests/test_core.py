@@ -220,11 +220,11 @@ def test_updates_with_no_transitions_are_not_measured():
         pass
 
 
-def test_the_core_loads_no_rl_library_and_no_upper_layer():
+def test_the_core_loads_no_rl_library_and_no_plotting():
     code = "import sys, interference_monitor; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "interference_monitor.monitor" in loaded
-    assert not any(name in loaded for name in ("gymnasium", "stable_baselines3", ".diagnosis"))
+    assert not any(name in loaded for name in ("gymnasium", "stable_baselines3", "matplotlib"))
 
 
 def test_observe_takes_what_loops_give_and_refuses_the_rest():

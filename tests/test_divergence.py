@@ -6,7 +6,7 @@ import torch
 from stable_baselines3 import SAC
 
 from interference_monitor import Batch, Replica, read_record
-from interference_monitor.evaluation.changes import Estimator
+from interference_monitor.evaluation.evaluator import Evaluator
 from interference_sb3 import InterferenceCallback
 from interference_sb3.monitoring.learners import learner_for
 from runs import Every, assert_same_tables, curve, events, random_transitions, small
@@ -54,11 +54,11 @@ def test_a_diverged_actor_gives_nan_targets():
 
 
 def test_a_failure_inside_the_monitor_does_not_end_training(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError("out of memory")
 
     callback = InterferenceCallback()
-    breakage = Every(200, lambda _: monkeypatch.setattr(Estimator, "measure", fail))
+    breakage = Every(200, lambda _: monkeypatch.setattr(Evaluator, "measure", fail))
     with pytest.warns(RuntimeWarning, match="Measuring stopped"):
         model = small().learn(400, callback=[callback, breakage])
     assert model.num_timesteps == 400

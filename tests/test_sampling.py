@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from interference_monitor import History, RunInfo, Transitions, measures
 from interference_monitor.diagnosis import summarise
-from interference_monitor.results.history import row_type
-from interference_monitor.sampling.probe import ProbeSampler, draw_systematic
+from interference_monitor.results.history import packed_type
+from interference_monitor.sampling.probe import ProbeSampler, Scores, draw_systematic
 from interference_monitor.sampling.reservoir import Reservoir
 from interference_monitor.sampling.schedule import RUN_LENGTH, Schedule
 from interference_monitor.sampling.statistics import UpdateSample
@@ -28,7 +28,7 @@ def kept(capacity, pieces, seed=0):
         reservoir.offer(numbered, start, start := start + size)
         reservoir.settle(start - size // 2)
     reservoir.settle(start)
-    np.testing.assert_array_equal(reservoir.rows.rewards, reservoir.arrivals)
+    np.testing.assert_array_equal(reservoir.transitions.rewards, reservoir.arrivals)
     return list(reservoir.arrivals)
 
 
@@ -57,7 +57,7 @@ def test_the_default_reservoir_is_capped_in_bytes():
     reservoir = Reservoir(None, np.random.default_rng(0))
     reservoir.offer(frames, 0, 1_000_000)
     reservoir.settle(1_000_000)
-    assert 99e6 < reservoir.rows.nbytes <= 100e6
+    assert 99e6 < reservoir.transitions.nbytes <= 100e6
 
 
 @given(st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=60), st.integers(1, 70))
@@ -75,12 +75,17 @@ def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
     errors = rng.normal(size=8_000) + 12 * population.terminated
     changes = errors * (1 + 0.3 * rng.normal(size=8_000))
     scores = errors if scores_are_right else rng.normal(size=8_000)
-    sampler, estimates = ProbeSampler(128, rng), []
+    sampler, estimates = ProbeSampler(rng), []
     for _ in range(600):
-        pool = population[rng.choice(8_000, 4_000, replace=False)]
-        probe = sampler.draw(pool, 8_000, 60, lambda rows: (scores[rows.rewards],) * 2)
-        sampler.learn(probe.rows, scores[probe.rows.rewards], probe.weights[:, 0].numpy())
-        estimates.append(changes[probe.rows.rewards] @ probe.weights.numpy())
+        reservoir = Reservoir(4_000, rng)
+        reservoir.offer(population.__getitem__, 0, 8_000)
+        reservoir.settle()
+        candidates = sampler.draw_candidates(reservoir, 1_280, 128)
+        probe = sampler.draw_probe(
+            candidates, Scores(*[scores[candidates.transitions.rewards]] * 2)
+        )
+        sampler.learn(probe, scores[probe.transitions.rewards])
+        estimates.append(changes[probe.transitions.rewards] @ probe.weights.numpy())
     values, deviations = np.array(estimates)[:, 0], np.array(estimates)[:, 1:]
     assert abs(values.mean() - changes.mean()) < 3.5 * values.std() / np.sqrt(600)
     assert deviations.std() == pytest.approx(values.std(), rel=0.25)
@@ -90,8 +95,7 @@ def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
 
 def schedule_of(one_in, count, seed=0):
     schedule = Schedule(np.random.default_rng(seed))
-    schedule.set_share(one_in)
-    return np.array([schedule.measures_next() for _ in range(count)])
+    return np.array([schedule.measures_next(one_in) for _ in range(count)])
 
 
 def test_every_update_has_the_same_chance():
@@ -171,12 +175,12 @@ def test_history_takes_at_most_64_bytes_an_update():
 
 
 def across_iterations(harm, one_in, seed=0, whole=0):
-    rows = np.zeros(len(harm), row_type(1))
+    rows = np.zeros(len(harm), packed_type(1))
     rows["update"], rows["iteration"] = np.arange(len(harm)) + 1, np.arange(len(harm)) // 200
     rows["blocks"][:, 0], rows["one_in"] = harm, one_in
     history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
     rows["one_in"][:whole] = 1
-    history.add_rows(rows[schedule_of(one_in, len(harm), seed) | (rows["one_in"] == 1)])
+    history.add_updates(rows[schedule_of(one_in, len(harm), seed) | (rows["one_in"] == 1)])
     return summarise(history).interference
 
 

@@ -8,7 +8,7 @@ from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DQN, SAC, TD3
 
 from environments import Noise
-from interference_monitor import Batch, InterferenceMonitor, Replica
+from interference_monitor import Batch, Replica, Run, Settings, Watch
 from interference_sb3.monitoring.learners import learner_for
 from runs import CRITICS, OFF_POLICY, small
 
@@ -33,7 +33,7 @@ def test_target_equals_the_hosts(algorithm, settings, monkeypatch):
             module.rmax = module.dmax = 1e6
     model.learn(60)
     learner, checked, noise_from = learner_for(model), [], []
-    hooks = learner.further_hooks(InterferenceMonitor(learner))
+    hooks = learner.further_hooks(Watch(Run(Settings())))
 
     def remember_rng(cls, method):
         original = getattr(cls, method)

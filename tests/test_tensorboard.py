@@ -1,6 +1,7 @@
 """Real event files, and the user's other logs."""
 
 import csv
+import re
 import textwrap
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def test_tags_and_values(tmp_path):
     } == {f"{group}/{name}" for group in ("interference", "interference_stderr") for name in CURVES}
     assert curve(folder, "interference_companions/dormant/q_net.2")
     (text,) = events(folder).Tensors("interference/summary/text_summary")
-    assert textwrap.dedent(text.tensor_proto.string_val[0].decode()) == str(callback.summary())
+    written = textwrap.dedent(text.tensor_proto.string_val[0].decode())
+    overhead = re.compile(r"added \S+")  # Writing the text adds to it.
+    assert overhead.sub("", written) == overhead.sub("", str(callback.summary()))
     for name in CURVES:
         points = curve(folder, f"interference/{name}")
         assert list(points) == list(range(100, 1_001, 100))

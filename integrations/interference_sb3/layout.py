@@ -7,15 +7,21 @@ from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
-from interference_monitor import Transitions
+from interference_monitor import Transitions, map_observations
+from interference_sb3 import internals
 
 _EVAL_SET = "`eval_set`"
 
 
-def sample_row(model: Any) -> Transitions:
-    """One valid transition, made without drawing from the spaces' generators."""
-    observations, actions = lowest(model.observation_space), lowest(model.action_space)
-    return for_model(Transitions(observations, actions, [0.0], observations, [False]), model)
+def example_transition(model: Any) -> Transitions | None:
+    """The observation that the policy has just been given, with the first or middle action."""
+    if (seen := internals.last_observations(vars(model))) is None:
+        return None
+    first, space = map_observations(lambda part: part[:1], seen), model.action_space
+    action = np.zeros((1, *space.shape), np.float32 if isinstance(space, spaces.Box) else int)
+    return Transitions(
+        first, action.reshape(1, -1) if space.shape else action, [0.0], first, [False]
+    )
 
 
 def for_model(rows: Transitions, model: Any) -> Transitions:
@@ -23,7 +29,7 @@ def for_model(rows: Transitions, model: Any) -> Transitions:
     # V takes no action, and on-policy scripts often keep theirs unclipped.
     has_q = isinstance(model, OffPolicyAlgorithm)
     actions = fit(_EVAL_SET, "actions", rows.actions, model.action_space) if has_q else rows.actions
-    if _scales_actions(model):
+    if has_q and isinstance(model.action_space, spaces.Box):
         actions = model.policy.scale_action(actions).reshape(len(rows), -1)
     space = model.observation_space
     return rows.replace(
@@ -33,24 +39,14 @@ def for_model(rows: Transitions, model: Any) -> Transitions:
     )
 
 
-def from_model(rows: Transitions, model: Any) -> Transitions:
-    """Undo the model's action scaling and the extra axis of its buffer."""
-    actions = rows.actions.reshape(len(rows), *model.action_space.shape)
-    if _scales_actions(model):
-        actions = model.policy.unscale_action(actions)
-    return rows.replace(actions=actions)
-
-
-def _scales_actions(model: Any) -> bool:
-    return isinstance(model, OffPolicyAlgorithm) and isinstance(model.action_space, spaces.Box)
-
-
-def lowest(space: Any) -> Any:
-    """One row that lies in `space`."""
-    if isinstance(space, spaces.Dict):
-        return {key: lowest(part) for key, part in space.items()}
-    zeros = np.zeros((1, *space.shape), dtype=space.dtype)
-    return np.clip(zeros, space.low, space.high) if isinstance(space, spaces.Box) else zeros
+def with_env_actions(
+    transitions: Transitions, space: spaces.Space[Any], is_off_policy: bool
+) -> Transitions:
+    """Undo an off-policy model's scaling of actions, and the extra axis of its buffer."""
+    actions = transitions.actions.reshape(len(transitions), *space.shape or ())
+    if is_off_policy and isinstance(space, spaces.Box):
+        actions = space.low + 0.5 * (actions + 1) * (space.high - space.low)
+    return transitions.replace(actions=actions)
 
 
 def fit(what: str, name: str, values: Any, space: Any) -> Any:

@@ -1,6 +1,5 @@
 """A run in a few figures, and their printed form."""
 
-import copy
 import textwrap
 from dataclasses import dataclass
 from typing import Any
@@ -119,7 +118,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
     )
     return Summary(
-        info=copy.deepcopy(history.info),
+        info=history.info,
         measured=len(finite),
         iterations=len(whole),
         target_iterations=history.has_target_iterations,
@@ -144,4 +143,4 @@ def _across_iterations(history: History, iterations: Table) -> float | None:
     table = iterations if count == 1 else history.joined_iterations(count)
     if np.isnan(table["interference"]).all():
         return None
-    return tail_across(table["interference"], table["measured"], history.rows())
+    return tail_across(table["interference"], table["measured"], history.packed_updates())

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from torch import nn
 
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.tracing import Structure
-
-BlockSpec: TypeAlias = str | Mapping[str, str | Sequence[str]]
+from interference_monitor.settings import BlockSpec
 
 REST = "other"
 
@@ -20,29 +18,6 @@ class Blocks:
 
     names: list[str]
     of_tensor: list[int]
-
-
-def check_spec(spec: object) -> None:
-    """Refuse what is no `BlockSpec`, whatever the network."""
-    if isinstance(spec, str) and spec in ("head", "layers"):
-        return
-    if not isinstance(spec, Mapping) or not spec:
-        raise ValueError(
-            '`blocks` must be "head", "layers", or a mapping from block name to module names, '
-            f"but is {spec!r}."
-        )
-    for name, modules in spec.items():
-        if not (
-            isinstance(name, str)
-            and name
-            and isinstance(modules, Sequence)
-            and modules
-            and all(isinstance(module, str) for module in modules)
-        ):
-            raise ValueError(
-                "Each block needs a name and one or more module names, such as "
-                f'{{"first": ["q_net.0"]}}, but got {name!r}: {modules!r}.'
-            )
 
 
 def partition(spec: BlockSpec, replica: Replica, structure: Structure) -> Blocks:

@@ -1,4 +1,4 @@
-"""Signals that tell what interference alone does not, taken on the probe's rows."""
+"""Signals that tell what interference alone does not, taken on the probe."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,13 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from interference_monitor.evaluation.blocks import layer_of
 from interference_monitor.evaluation.replica import Replica
-from interference_monitor.evaluation.snapshots import Snapshots, Update
+from interference_monitor.evaluation.snapshots import Snapshots
 from interference_monitor.evaluation.tracing import ACTIVATIONS, Structure
 from interference_monitor.sampling.probe import Probe
+from interference_monitor.sampling.schedule import Update
 from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 
-# Parts of the probe, with row weights that add up to 1 over all parts.
+# Parts of the probe, with weights that add up to 1 over all parts.
 Batches: TypeAlias = Sequence[tuple[Batch, torch.Tensor]]
 
 DORMANT_BELOW = 0.025
@@ -34,7 +35,7 @@ def dormant_share(activity: torch.Tensor) -> float:
     """
     if not activity.isfinite().all():
         return math.nan
-    return float((activity <= DORMANT_BELOW * activity.mean()).double().mean())
+    return int((activity <= DORMANT_BELOW * activity.mean()).sum()) / len(activity)
 
 
 def ranks(gram: torch.Tensor) -> tuple[float, float]:
@@ -48,7 +49,7 @@ def ranks(gram: torch.Tensor) -> tuple[float, float]:
     """
     if not gram.isfinite().all():
         return math.nan, math.nan
-    values = torch.linalg.eigvalsh(gram.double()).flip(0).clamp(min=0).sqrt()
+    values = torch.linalg.eigvalsh(gram.cpu().double()).flip(0).clamp(min=0).sqrt()
     if not values[0]:
         return 0.0, 0.0
     shares = values / values.sum()
@@ -57,13 +58,13 @@ def ranks(gram: torch.Tensor) -> tuple[float, float]:
 
 
 def error_split(errors: torch.Tensor, probe: Probe) -> dict[str, float]:
-    """The mean squared TD error of terminal rows and of the others; absent where there are none."""
+    """The mean squared TD error of terminal transitions and of the others, if there are any."""
     squares, weights = errors.square().mean(dim=(0, 2)).numpy(), probe.weights[:, 0].numpy()
-    terminal = probe.rows.terminated
+    terminal = probe.transitions.terminated
     return {
-        f"squared_td_error/{kind}": float(np.average(squares[rows], weights=weights[rows]))
-        for kind, rows in (("terminal", terminal), ("other", ~terminal))
-        if rows.any()
+        f"squared_td_error/{kind}": float(np.average(squares[chosen], weights=weights[chosen]))
+        for kind, chosen in (("terminal", terminal), ("other", ~terminal))
+        if chosen.any()
     }
 
 
@@ -86,39 +87,37 @@ class Companions:
             if replica.tensors[number].ndim > 1
         }
         self._heads = {id(replica.tensors[number]) for number in structure.heads}
-        self._low = self._high = 0.0
 
-    def value_bounds(self, rows: Transitions, update: Update, target: Any) -> dict[str, float]:
-        """The widest range that rewards and γ have allowed so far: Q remembers older scales."""
-        extremes = np.array([rows.rewards.min(), rows.rewards.max()], dtype=np.float64)
+    def value_bounds(self, past: Transitions, update: Update, target: Any) -> dict[str, float]:
+        """The range of values that rewards and γ allow."""
+        extremes = np.array([past.rewards.min(), past.rewards.max()], dtype=np.float64)
         if update.gamma >= 1 or not extremes.any():
             return {}
         if update.normaliser:
-            pair = rows[np.zeros(2, dtype=int)].replace(rewards=extremes, steps=None)
+            pair = past[np.zeros(2, dtype=int)].replace(rewards=extremes, steps=None)
             extremes = update.normaliser(pair).rewards
         low, high = (extremes + np.array(self._learner.reward_bonus(target))) / (1 - update.gamma)
-        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
-        return {"q_low": self._low, "q_high": self._high}
+        return {"q_low": min(0.0, float(low)), "q_high": max(0.0, float(high))}
 
     def network_signals(self, updates: int, batches: Batches) -> dict[str, float]:
         """Policy churn over a few of the saved updates; dormancy and rank after the last."""
         signals = self._churn(updates, batches)
-        self._replica.state.copy_(self._snapshots.after.rows[updates - 1])
-        watcher = _Watcher(self._layers, self._heads)
+        self._replica.state.copy_(self._snapshots.after.bytes[updates - 1])
+        seen = _Activity(self._layers, self._heads)
         for batch, weights in batches:
-            with watcher.weighing(weights):
+            with seen.weighing(weights):
                 self._learner.forward(self._replica.module, batch)
-        for layer, activity in watcher.activity.items():
+        for layer, activity in seen.activity.items():
             signals[f"dormant/{layer}"] = dormant_share(activity)
-        if watcher.features:
-            by_head = [ranks(_gram(torch.cat(parts))) for parts in watcher.features.values()]
+        if seen.features:
+            by_head = [ranks(_gram(torch.cat(parts))) for parts in seen.features.values()]
             signals["srank"], signals["effective_rank"] = np.mean(by_head, axis=0)
         return signals
 
-    def alignment(self, row: int, target: Any, batches: Batches) -> tuple[float, float]:
+    def alignment(self, place: int, target: Any, batches: Batches) -> tuple[float, float]:
         """The gradient of the mean squared TD error times one update's step, and their cosine."""
         replica, learner = self._replica, self._learner
-        replica.state.copy_(self._snapshots.start_of(row))
+        replica.state.copy_(self._snapshots.start_of(place))
         weights = [replica.tensors[number] for number in self._trained]
         try:
             for tensor in weights:
@@ -136,19 +135,19 @@ class Companions:
         if len(gradients) < len(weights):  # SB3's critics cut a shared extractor off.
             return math.nan, math.nan
         after = self._snapshots.after.tensors
-        steps = [after[number][row] - replica.tensors[number] for number in self._trained]
+        steps = [after[number][place] - replica.tensors[number] for number in self._trained]
         gradient, step = (torch.cat([t.flatten() for t in part]) for part in (gradients, steps))
         return float(gradient @ step), float(gradient @ step / gradient.norm() / step.norm())
 
     def _churn(self, updates: int, batches: Batches) -> dict[str, float]:
         count = min(math.ceil(updates / _UPDATES_PER_CHURN_SAMPLE), _MAX_CHURN_SAMPLES)
         changed = 0.0
-        for row in ((2 * sample + 1) * updates // (2 * count) for sample in range(count)):
+        for place in ((2 * sample + 1) * updates // (2 * count) for sample in range(count)):
             for batch, weights in batches:
-                before = self._greedy(self._snapshots.start_of(row), batch)
+                before = self._greedy(self._snapshots.start_of(place), batch)
                 if before is None:
                     return {}
-                after = self._greedy(self._snapshots.after.rows[row], batch)
+                after = self._greedy(self._snapshots.after.bytes[place], batch)
                 if after is None:
                     return {}
                 differs = (before != after).reshape(len(weights), -1).any(dim=1)
@@ -160,7 +159,7 @@ class Companions:
         return self._learner.greedy_actions(self._replica.module, batch)
 
 
-class _Watcher(TorchFunctionMode):
+class _Activity(TorchFunctionMode):
     """Adds up each layer's mean |activation|, and keeps the weighted inputs of the heads."""
 
     def __init__(self, layers: dict[int, str], heads: set[int]) -> None:
@@ -169,7 +168,7 @@ class _Watcher(TorchFunctionMode):
         self.activity: dict[str, torch.Tensor] = {}
         self.features: dict[int, list[torch.Tensor]] = {}
 
-    def weighing(self, weights: torch.Tensor) -> "_Watcher":
+    def weighing(self, weights: torch.Tensor) -> "_Activity":
         self._weights, self._layer = weights, ""
         return self
 
@@ -181,8 +180,8 @@ class _Watcher(TorchFunctionMode):
         if len(args) > 1 and id(args[1]) in self._layers:
             self._layer = self._layers[id(args[1])]
             if func is functional.linear and id(args[1]) in self._heads and args[0].ndim == 2:
-                rows = args[0][: len(weights)] * weights.sqrt()[:, None]
-                self.features.setdefault(id(args[1]), []).append(rows)
+                features = args[0][: len(weights)] * weights.sqrt()[:, None]
+                self.features.setdefault(id(args[1]), []).append(features)
         elif func in ACTIVATIONS and self._layer and result.ndim in (2, 4):
             by_unit = result[: len(weights)].abs()
             activity = weights @ (by_unit.mean(dim=(2, 3)) if result.ndim == 4 else by_unit)

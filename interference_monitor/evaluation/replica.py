@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ _ALIGNMENT = 64
 
 
 class Replica:
-    """A copy in evaluation mode whose parameters and buffers are views of one row of bytes.
+    """A copy in evaluation mode whose parameters and buffers are views of one array of bytes.
 
     Bytes hold any mix of types, load in one copy, and compare equal even where they are NaN.
     """
@@ -42,7 +43,9 @@ class Replica:
             tensor.data = view
         self._plain_attributes = [
             (vars(live), vars(copied), name)
-            for live, copied in zip(original.modules(), self.module.modules(), strict=True)
+            for live, copied in zip(
+                _uncompiled_modules(original), self.module.modules(), strict=True
+            )
             for name, value in vars(live).items()
             if isinstance(value, int | float) and name != "training"
         ]
@@ -52,8 +55,11 @@ class Replica:
         """Whether a layer of the original has been replaced, added or removed."""
         return any(now != then for now, then in self._children)
 
+    def live_tensors(self) -> list[torch.Tensor]:
+        return [store[key] for store, key in self.live_slots]
+
     def views(self, states: torch.Tensor) -> list[torch.Tensor]:
-        """One view per tensor into rows of bytes, keeping any leading axes."""
+        """One view per tensor into arrays of bytes, keeping any leading axes."""
         return [
             states[..., span].view(tensor.dtype).view((*states.shape[:-1], *tensor.shape))
             for span, tensor in zip(self._spans, self.tensors, strict=True)
@@ -62,7 +68,7 @@ class Replica:
     def load_live(self) -> None:
         """Take over the original's present weights."""
         with torch.no_grad():
-            torch._foreach_copy_(self.tensors, [store[key] for store, key in self.live_slots])
+            torch._foreach_copy_(self.tensors, self.live_tensors())
 
     def follow_attributes(self) -> None:
         """Take over the original's plain numbers, such as an annealed temperature."""
@@ -96,6 +102,14 @@ class _CopyDetached(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def _uncompiled_modules(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if not _is_compiled_wrapper(part)]
+
+
 def _private_copy(module: nn.Module) -> nn.Module:
     replacements: dict[int, Any] = {}
     for part in module.modules():
@@ -113,7 +127,17 @@ def _private_copy(module: nn.Module) -> nn.Module:
                 replacements[id(value)] = None
     try:
         with _CopyDetached():
-            return copy.deepcopy(module, replacements).eval()
+            # `torch.compile` wraps modules and methods. The copy takes what they wrap.
+            for part in reversed(list(module.modules())):
+                if _is_compiled_wrapper(part):
+                    replacements[id(part)] = copy.deepcopy(part._orig_mod, replacements)
+            copied = copy.deepcopy(module, replacements)
+            for attributes in map(vars, copied.modules()):
+                for name, value in attributes.items():
+                    while isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+                        value = copy.deepcopy(value._torchdynamo_orig_callable, replacements)
+                        attributes[name] = value
+            return copied.eval()
     except (TypeError, RuntimeError) as error:
         raise ValueError(
             f"{type(module).__name__} is measured on a copy, but copying it failed: {error}. "

@@ -1,50 +1,34 @@
 """Weights saved around updates, so that many updates can be evaluated together later."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from interference_monitor.evaluation.replica import Replica, padding_after
-from interference_monitor.td import Normaliser
 
-_MAX_UPDATES = 512
-_MAX_BYTES = 84_000_000
-_MAX_ROW_VALUES = 1_000_000
 _SMALL_BYTES = 300_000
-
-
-class Update(NamedTuple):
-    """What held when a measured update began."""
-
-    number: int
-    timestep: int
-    iteration: int
-    one_in: int
-    transitions: int
-    gamma: float
-    normaliser: Normaliser | None
 
 
 @dataclass(frozen=True)
 class States:
-    """Rows of a replica's state, as bytes and as one stacked view per tensor."""
+    """Snapshots of a replica, as bytes and as one stacked view per tensor."""
 
-    rows: torch.Tensor
+    bytes: torch.Tensor
     tensors: list[torch.Tensor]
-    _by_row: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+    _by_place: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
     @staticmethod
     def allocate(replica: Replica, count: int) -> "States":
-        # NumPy asks for huge pages, which makes walking through the rows much cheaper.
-        rows = torch.from_numpy(np.zeros((count, replica.nbytes), np.uint8)).to(replica.device)
-        return States(rows, replica.views(rows))
+        # NumPy asks for huge pages, which makes walking through them much cheaper.
+        data = torch.from_numpy(np.zeros((count, replica.nbytes), np.uint8)).to(replica.device)
+        return States(data, replica.views(data))
 
-    def row(self, row: int) -> list[torch.Tensor]:
-        if row not in self._by_row:
-            self._by_row[row] = [tensor[row] for tensor in self.tensors]
-        return self._by_row[row]
+    def at(self, place: int) -> list[torch.Tensor]:
+        if place not in self._by_place:
+            self._by_place[place] = [tensor[place] for tensor in self.tensors]
+        return self._by_place[place]
 
 
 class Snapshots:
@@ -57,20 +41,20 @@ class Snapshots:
         self.after = States.allocate(network, capacity)
         self.target = States.allocate(target, capacity)
 
-    def save_start(self, row: int) -> None:
-        _copy(self._network, self.before, row)
-        _copy(self._target, self.target, row)
+    def save_start(self, place: int) -> None:
+        _copy(self._network, self.before, place)
+        _copy(self._target, self.target, place)
 
-    def save_end(self, row: int) -> None:
-        _copy(self._network, self.after, row)
+    def save_end(self, place: int) -> None:
+        _copy(self._network, self.after, place)
 
-    def move_start_to_front(self, row: int) -> None:
+    def move_start_to_front(self, place: int) -> None:
         for states in (self.before, self.target):
-            states.rows[0] = states.rows[row]
+            states.bytes[0] = states.bytes[place]
 
-    def start_of(self, row: int) -> torch.Tensor:
+    def start_of(self, place: int) -> torch.Tensor:
         """The whole state before an update."""
-        return self.before.rows[row]
+        return self.before.bytes[place]
 
     def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """For each update: does it start where the last one ended, and is its target the same?
@@ -79,8 +63,8 @@ class Snapshots:
         Where they are the same, only the `needed` tensors of `before` can be read afterwards.
         """
         return (
-            _same_as_previous(self.before.rows[1:count], self.after.rows[: count - 1]),
-            _same_as_previous(self.target.rows[1:count], self.target.rows[: count - 1]),
+            _same_as_previous(self.before.bytes[1:count], self.after.bytes[: count - 1]),
+            _same_as_previous(self.target.bytes[1:count], self.target.bytes[: count - 1]),
         )
 
 
@@ -94,45 +78,52 @@ class SmallSnapshots(Snapshots):
         super().__init__(network, target, capacity)
         self._read_network, self._read_target = _Reader(network).read, _Reader(target).read
         self._before, self._after, self._targets = (
-            [row.data for row in states.rows.numpy()]
+            [state.data for state in states.bytes.numpy()]
             for states in (self.before, self.after, self.target)
         )
         self._same = [(False, False)] * capacity
         self._start = self._end = self._frozen = self._new_frozen = b""
 
-    def save_start(self, row: int) -> None:
+    def save_start(self, place: int) -> None:
         start, frozen = self._read_network(), self._read_target()
-        same_start, same_target = row > 0 and start == self._end, row > 0 and frozen == self._frozen
+        same_start, same_target = (
+            place > 0 and start == self._end,
+            place > 0 and frozen == self._frozen,
+        )
         if not same_start:
-            self._before[row][:] = start
+            self._before[place][:] = start
         if not same_target:
-            self._targets[row][:] = frozen
-        self._same[row] = same_start, same_target
+            self._targets[place][:] = frozen
+        self._same[place] = same_start, same_target
         self._start, self._new_frozen = start, frozen
 
-    def save_end(self, row: int) -> None:
-        self._after[row][:] = self._end = self._read_network()
+    def save_end(self, place: int) -> None:
+        self._after[place][:] = self._end = self._read_network()
         self._frozen = self._new_frozen
 
-    def move_start_to_front(self, row: int) -> None:
+    def move_start_to_front(self, place: int) -> None:
         self._before[0][:], self._targets[0][:] = self._start, self._new_frozen
         self._same[0] = False, False
 
-    def start_of(self, row: int) -> torch.Tensor:
-        return self.after.rows[row - 1] if self._same[row][0] else self.before.rows[row]
+    def start_of(self, place: int) -> torch.Tensor:
+        return self.after.bytes[place - 1] if self._same[place][0] else self.before.bytes[place]
 
     def finish(self, count: int, needed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         same_start, same_target = np.array(self._same[:count]).T
-        rows = torch.from_numpy(np.flatnonzero(same_start))
+        places = torch.from_numpy(np.flatnonzero(same_start))
         for number in needed:
-            self.before.tensors[number][rows] = self.after.tensors[number][rows - 1]
+            self.before.tensors[number][places] = self.after.tensors[number][places - 1]
         return same_start, same_target
 
 
-def snapshots_for(network: Replica, target: Replica, probe_rows: int) -> Snapshots:
-    update_bytes = 2 * network.nbytes + target.nbytes
-    capacity = max(1, min(_MAX_UPDATES, _MAX_BYTES // update_bytes, _MAX_ROW_VALUES // probe_rows))
-    is_small = network.device.type == target.device.type == "cpu" and update_bytes < _SMALL_BYTES
+def snapshot_bytes(network: Replica, target: Replica) -> int:
+    """What one update takes."""
+    return 2 * network.nbytes + target.nbytes
+
+
+def snapshots_for(network: Replica, target: Replica, capacity: int) -> Snapshots:
+    on_cpu = network.device.type == target.device.type == "cpu"
+    is_small = on_cpu and snapshot_bytes(network, target) < _SMALL_BYTES
     return (SmallSnapshots if is_small else Snapshots)(network, target, capacity)
 
 
@@ -159,15 +150,15 @@ class _Reader:
         return b"".join(self._pieces)
 
 
-def _copy(replica: Replica, states: States, row: int) -> None:
+def _copy(replica: Replica, states: States, place: int) -> None:
     with torch.no_grad():
-        torch._foreach_copy_(states.row(row), [store[key] for store, key in replica.live_slots])
+        torch._foreach_copy_(states.at(place), replica.live_tensors())
 
 
-def _same_as_previous(rows: torch.Tensor, previous: torch.Tensor) -> np.ndarray:
-    rows, previous = rows.view(torch.int64), previous.view(torch.int64)
-    if rows.is_cpu:  # NumPy compares several times faster
-        same = (rows.numpy() == previous.numpy()).all(axis=1)
+def _same_as_previous(states: torch.Tensor, previous: torch.Tensor) -> np.ndarray:
+    states, previous = states.view(torch.int64), previous.view(torch.int64)
+    if states.is_cpu:  # NumPy compares several times faster
+        same = (states.numpy() == previous.numpy()).all(axis=1)
     else:
-        same = (rows == previous).all(dim=1).cpu().numpy()
+        same = (states == previous).all(dim=1).cpu().numpy()
     return np.concatenate([[False], same])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional
+from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode
 
 from interference_monitor.td import Outputs
@@ -75,9 +75,9 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        outputs = list(_tensors(args[0] if func is torch.Tensor.__setitem__ else result))
+        outputs = list(tensors_in(args[0] if func is torch.Tensor.__setitem__ else result))
         if outputs:
-            inputs = list(_tensors((args, tuple(kwargs.values()))))
+            inputs = list(tensors_in((args, tuple(kwargs.values()))))
             call = _Call(func, args, kwargs, inputs, [self.made_by.get(id(t)) for t in inputs])
             self.calls.append(call)
             self.made_by.update({id(output): call for output in outputs})
@@ -88,7 +88,7 @@ class _Recorder(TorchFunctionMode):
 def trace(forward: Callable[[], Outputs], tensors: list[torch.Tensor]) -> Structure:
     """Run `forward` once and see how it uses `tensors`."""
     with _Recorder() as recorder:
-        outputs = list(_tensors(forward()))
+        outputs = list(tensors_in(forward()))
     if not outputs:
         raise ValueError("The network must return a tensor or a tuple of tensors.")
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
@@ -135,12 +135,12 @@ def input_of_layer(forward: Callable[[], Outputs], weight: torch.Tensor) -> torc
     raise RuntimeError("The network skipped a layer that it used when training started.")
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
         for part in value:
-            yield from _tensors(part)
+            yield from tensors_in(part)
 
 
 def _upstream(ends: list[_Call], stop_at: Callable[[_Call], bool]) -> set[_Call]:
@@ -156,7 +156,9 @@ def _upstream(ends: list[_Call], stop_at: Callable[[_Call], bool]) -> set[_Call]
 
 def _heads(ends: list[_Call], numbers: dict[int, int]) -> set[int]:
     def parameters(call: _Call) -> list[int]:
-        return [numbers[id(t)] for t in call.inputs if isinstance(t, torch.nn.Parameter)]
+        return [
+            numbers[id(t)] for t in call.inputs if isinstance(t, Parameter) and id(t) in numbers
+        ]
 
     last = _upstream(ends, stop_at=lambda call: bool(parameters(call)))
     return {number for call in last for number in parameters(call)}

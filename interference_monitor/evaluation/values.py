@@ -16,7 +16,7 @@ from interference_monitor.td import Batch, Learner, Outputs, join_outputs
 _CHUNK_ACTIVATIONS = 130_000
 
 
-class Evaluator:
+class ValuePasses:
     """Runs a network as a body, once per snapshot, and dense towers, many snapshots at once.
 
     An MLP is all tower. A network with no plain dense end is all body. Whatever two stages of an
@@ -42,30 +42,30 @@ class Evaluator:
         """How often the body runs for the stages of one update."""
         return len(self._body_blocks)
 
-    def values(self, batch: Batch, states: States, rows: Sequence[int]) -> torch.Tensor:
-        """Values under some rows of `states`, shape (snapshots, transitions, critics)."""
-        return self._run(batch, states, states, rows, [self._stages - 1])[0]
+    def values(self, batch: Batch, states: States, places: Sequence[int]) -> torch.Tensor:
+        """Values under some `places` of `states`, shape (snapshots, transitions, critics)."""
+        return self._run(batch, states, states, places, [self._stages - 1])[0]
 
     def staged_values(
-        self, batch: Batch, before: States, after: States, rows: Sequence[int]
+        self, batch: Batch, before: States, after: States, places: Sequence[int]
     ) -> torch.Tensor:
         """Like `values`, with a leading axis: after the first block moved, the first two, ..."""
-        return self._run(batch, before, after, rows, range(self._stages))
+        return self._run(batch, before, after, places, range(self._stages))
 
     def _run(
         self,
         batch: Batch,
         before: States,
         after: States,
-        rows: Sequence[int],
+        places: Sequence[int],
         stages: Sequence[int],
     ) -> torch.Tensor:
         forward = partial(self._learner.forward, self._replica.module, batch)
         constant = None if self._body_blocks else self._run_body(forward).contiguous()
         step = max(1, _CHUNK_ACTIVATIONS // (len(batch.returns) * self._width))
         chunks = []
-        for first in range(0, len(rows), step):
-            chunk = rows[first : first + step]
+        for first in range(0, len(places), step):
+            chunk = places[first : first + step]
             index = slice(chunk.start, chunk.stop) if isinstance(chunk, range) else list(chunk)
             shared: dict[Any, torch.Tensor] = {}
             outputs = []
@@ -83,12 +83,12 @@ class Evaluator:
         return torch.cat(chunks, dim=1)
 
     def _features(
-        self, forward: Callable[[], Outputs], sources: list[States], rows: Sequence[int]
+        self, forward: Callable[[], Outputs], sources: list[States], places: Sequence[int]
     ) -> torch.Tensor:
         destinations = [self._replica.tensors[number] for number in self._body]
         features = []
-        for row in rows:
-            torch._foreach_copy_(destinations, [sources[n].tensors[n][row] for n in self._body])
+        for place in places:
+            torch._foreach_copy_(destinations, [sources[n].tensors[n][place] for n in self._body])
             features.append(self._run_body(forward))
         return features[0][None] if len(features) == 1 else torch.stack(features)
 

@@ -10,8 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.measures import iteration_forgetting, tail_mean
 from interference_monitor.results.history import History
-from interference_monitor.results.outputs import Output
-from interference_monitor.results.tensorboard import write_points
+from interference_monitor.results.outputs import Outputs
 from interference_monitor.results.trail import Evaluation, Trail, own_evaluations
 
 
@@ -20,7 +19,7 @@ class ForgettingLog:
 
     def __init__(self, name: str) -> None:
         self.history = History()
-        self._output = Output(self.history, name, None, None)
+        self._outputs = Outputs(self.history, name)
         self._name = name
         self._evaluations: list[Evaluation] = []
         self._trail: Trail | None = None
@@ -41,7 +40,7 @@ class ForgettingLog:
             self._trail = None
         elif self._trail is None or self._trail.folder != Path(folder).absolute():
             self._trail = Trail(Path(folder).absolute(), self._name, self._evaluations)
-        self._output = Output(self.history, self._name, folder, writer)
+        self._outputs = Outputs(self.history, self._name, folder, writer)
 
     def mark(self, mark: str) -> None:
         """`mark` names something that only checkpoints made from now on can hold."""
@@ -56,17 +55,11 @@ class ForgettingLog:
         points = {"return": means[-1], "forgetting": forgetting}
         points["tail"] = math.nan if tail is None else tail
         row = {"timestep": timestep, "stderr/return": float(stderr), **points}
-        self.history.info.timestep = timestep
+        self.history.describe(timestep=timestep)
         self._keep(row)
         if self._trail:
             self._trail.add_evaluation(row)
-        output = self._output
-        with output.writing():
-            if output.record:
-                output.record.write_evaluation(row)
-            if output.writer:
-                tagged = {f"{output.name}/{tag}": value for tag, value in points.items()}
-                write_points(output.writer, timestep, tagged)
+        self._outputs.write_evaluation(row, points)
 
     def _keep(self, evaluation: Evaluation) -> None:
         self._evaluations.append(evaluation)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.evaluation.measurements import Measurements
+from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
 from interference_monitor.sampling.statistics import UpdateSample
 
@@ -15,7 +15,7 @@ FIXED_ITERATION = 200
 WORST_UPDATES = 5
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunInfo:
     """Facts about a run as a whole."""
 
@@ -23,6 +23,7 @@ class RunInfo:
     """Block names, input side first."""
     td_error: str = ""
     rows: str = ""
+    """The transitions that updates were measured on, in words."""
     setup: dict[str, str] = field(default_factory=dict)
     """The algorithm, task and settings. Runs that agree in it are seeds of one experiment."""
     notes: list[str] = field(default_factory=list)
@@ -36,7 +37,7 @@ class RunInfo:
     total_seconds: float = 0.0
 
 
-def row_type(blocks: int) -> np.dtype:
+def packed_type(blocks: int) -> np.dtype:
     """The stored form of a measured update, in memory and in the run record."""
     return np.dtype(
         [
@@ -74,18 +75,18 @@ class History:
     @property
     def updates(self) -> dict[str, np.ndarray]:
         """A row per measured update. One that was not finite has NaN for every measure."""
-        rows = self.rows()
-        total = rows["blocks"].sum(axis=1)
+        packed = self.packed_updates()
+        total = packed["blocks"].sum(axis=1)
         return {
-            "update": rows["update"].copy(),
-            "timestep": rows["timestep"].copy(),
+            "update": packed["update"].copy(),
+            "timestep": packed["timestep"].copy(),
             "accuracy_change": total,
             "interference": pointwise_interference(total),
             **{
-                f"accuracy_change/{block}": rows["blocks"][:, position].copy()
+                f"accuracy_change/{block}": packed["blocks"][:, position].copy()
                 for position, block in enumerate(self.info.blocks)
             },
-            "stderr": rows["stderr"].copy(),
+            "stderr": packed["stderr"].copy(),
         }
 
     @property
@@ -95,35 +96,38 @@ class History:
 
     def iterations_to_join(self, least: int) -> int:
         """How many sampled neighbours hold about `least` measured updates."""
-        rows = self.rows()
-        if not len(rows):
+        packed = self.packed_updates()
+        if not len(packed):
             return 1
-        each = len(rows) / (1 + np.diff(self._iteration_labels(rows)).clip(min=0).sum())
-        return max(1, round(float(min(least / each, rows["one_in"].mean()))))
+        each = len(packed) / (1 + np.diff(self._iteration_labels(packed)).clip(min=0).sum())
+        return max(1, round(float(min(least / each, packed["one_in"].mean()))))
 
-    def _iteration_labels(self, rows: np.ndarray) -> np.ndarray:
+    def _iteration_labels(self, packed: np.ndarray) -> np.ndarray:
         if self.has_target_iterations:
-            return rows["iteration"].astype(np.int64)
-        windows: np.ndarray = (rows["update"] - 1) // FIXED_ITERATION
+            return packed["iteration"].astype(np.int64)
+        windows: np.ndarray = (packed["update"] - 1) // FIXED_ITERATION
         return windows
 
     def joined_iterations(self, count: int) -> dict[str, np.ndarray]:
         """`iterations`, with each `count` neighbours taken as one."""
-        rows = self.rows()
-        harm = pointwise_interference(rows["blocks"].sum(axis=1))
-        labels = self._iteration_labels(rows) // count
+        packed = self.packed_updates()
+        harm = pointwise_interference(packed["blocks"].sum(axis=1))
+        labels = self._iteration_labels(packed) // count
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
-        stops = np.append(starts, len(rows))[1:]
+        stops = np.append(starts, len(packed))[1:]
         tails, means = np.empty((2, len(starts)))
         for length in np.unique(stops - starts):  # Iterations of one length go together.
             alike = np.flatnonzero(stops - starts == length)
             spans = starts[alike, None] + np.arange(length)
-            sample, values = UpdateSample(rows["update"][spans], rows["one_in"][spans]), harm[spans]
+            sample, values = (
+                UpdateSample(packed["update"][spans], packed["one_in"][spans]),
+                harm[spans],
+            )
             tails[alike] = (sample.tail_mean(values).weights * values).sum(axis=1)
             means[alike] = (sample.mean(values).weights * values).sum(axis=1)
         return {
-            "update": rows["update"][stops - 1],
-            "timestep": rows["timestep"][stops - 1],
+            "update": packed["update"][stops - 1],
+            "timestep": packed["timestep"][stops - 1],
             "interference": tails,
             "mean_interference": means,
             "measured": stops - starts,
@@ -141,31 +145,38 @@ class History:
 
     def since(self, timestep: int) -> "History":
         """The updates, windows and evaluations after `timestep`, to summarise a run's late part."""
-        rows = self.rows()
-        is_late = rows["timestep"] > timestep
-        earlier = int(rows["update"][~is_late].max(initial=0))
+        packed = self.packed_updates()
+        is_late = packed["timestep"] > timestep
+        earlier = int(packed["update"][~is_late].max(initial=0))
         late = History(replace(self.info, updates=self.info.updates - earlier))
-        late.add_rows(rows[is_late])
+        late.add_updates(packed[is_late])
         late._windows, late._evaluations, late.worst_updates = (
             [row for row in table if row["timestep"] > timestep]
             for table in (self._windows, self._evaluations, self.worst_updates)
         )
         return late
 
-    def rows(self) -> np.ndarray:
+    def packed_updates(self) -> np.ndarray:
         """A copy of the measured updates in their stored form."""
-        return np.frombuffer(self._packed.copy(), dtype=row_type(len(self.info.blocks)))
+        return np.frombuffer(self._packed.copy(), dtype=packed_type(len(self.info.blocks)))
 
-    def add_rows(self, rows: np.ndarray) -> None:
-        self._packed += rows.tobytes()
+    def describe(self, **facts: Any) -> None:
+        """Set fields of `info`."""
+        self.info = replace(self.info, **facts)
 
-    def add_window(self, columns: dict[str, float]) -> None:
+    def note(self, text: str) -> None:
+        if text not in self.info.notes:
+            self.describe(notes=[*self.info.notes, text])
+
+    def add_updates(self, packed: np.ndarray) -> None:
+        self._packed += packed.tobytes()
+
+    def add_window(self, columns: dict[str, float], worst: dict[str, Any] | None) -> None:
         self._windows.append(columns)
-
-    def add_worst(self, update: dict[str, Any]) -> None:
-        self.worst_updates.append(update)
-        self.worst_updates.sort(key=lambda worst: -worst["interference"])
-        del self.worst_updates[WORST_UPDATES:]
+        if worst:
+            self.worst_updates.append(worst)
+            self.worst_updates.sort(key=lambda update: -update["interference"])
+            del self.worst_updates[WORST_UPDATES:]
 
     def add_evaluation(self, columns: dict[str, float]) -> None:
         self._evaluations.append(columns)
@@ -189,11 +200,11 @@ def _table(rows: list[dict[str, float]], always: tuple[str, ...]) -> dict[str, n
 
 def pack(measured: Measurements) -> np.ndarray:
     """Measurements in their stored form."""
-    rows = np.empty(len(measured.updates), dtype=row_type(len(measured.blocks)))
-    rows["update"] = [update.number for update in measured.updates]
-    rows["timestep"] = [update.timestep for update in measured.updates]
-    rows["iteration"] = [update.iteration for update in measured.updates]
-    rows["one_in"] = [update.one_in for update in measured.updates]
-    rows["stderr"] = np.sqrt(np.square(measured.blocks[:, :, 1:].sum(axis=0)).mean(axis=1))
-    rows["blocks"] = measured.blocks[:, :, 0].T
-    return rows
+    packed = np.empty(len(measured.updates), dtype=packed_type(len(measured.blocks)))
+    packed["update"] = [update.number for update in measured.updates]
+    packed["timestep"] = [update.timestep for update in measured.updates]
+    packed["iteration"] = [update.iteration for update in measured.updates]
+    packed["one_in"] = [update.one_in for update in measured.updates]
+    packed["stderr"] = np.sqrt(np.square(measured.blocks[:, :, 1:].sum(axis=0)).mean(axis=1))
+    packed["blocks"] = measured.blocks[:, :, 0].T
+    return packed

@@ -7,14 +7,14 @@ import json
 import math
 import os
 import re
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from interference_monitor.results.history import History, RunInfo, row_type
+from interference_monitor.results.history import History, RunInfo, packed_type
+from interference_monitor.results.windows import Window
 
 FORMAT = "interference-monitor record"
 VERSION = 1
@@ -28,7 +28,6 @@ class RecordWriter:
 
     def __init__(self, folder: Path, name: str, info: RunInfo) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._info = info
         self._written: dict[str, Any] = {}
         for part in itertools.count(max(_parts(folder, name), default=0) + 1):
             self.path = folder / f"{name}.{part}.jsonl"
@@ -37,33 +36,24 @@ class RecordWriter:
             except FileExistsError:
                 continue
             break
-        self._append({"format": FORMAT, "version": VERSION, "info": self._changed_info()})
+        self._append({"format": FORMAT, "version": VERSION}, info)
 
-    def write(
-        self, rows: np.ndarray, window: dict[str, float], worst: dict[str, Any] | None
-    ) -> None:
-        self._append(
-            {
-                "updates": base64.b64encode(rows.tobytes()).decode(),
-                "window": _to_json(window),
-                "worst": worst,
-                "info": self._changed_info(),
-            }
-        )
+    def write_window(self, window: Window, info: RunInfo) -> None:
+        updates = base64.b64encode(window.packed.tobytes()).decode()
+        entry = {"updates": updates, "window": _to_json(window.columns)}
+        self._append(entry | {"worst": window.worst_in_words}, info)
 
-    def write_evaluation(self, evaluation: dict[str, float]) -> None:
-        self._append({"evaluation": _to_json(evaluation), "info": self._changed_info()})
+    def write_evaluation(self, evaluation: dict[str, float], info: RunInfo) -> None:
+        self._append({"evaluation": _to_json(evaluation)}, info)
 
-    def write_totals(self) -> None:
-        self._append({"info": self._changed_info()})
+    def write_totals(self, info: RunInfo) -> None:
+        self._append({}, info)
 
-    def _changed_info(self) -> dict[str, Any]:
-        before, self._written = self._written, {k: copy(v) for k, v in vars(self._info).items()}
-        return {key: value for key, value in self._written.items() if before.get(key) != value}
-
-    def _append(self, entry: dict[str, Any]) -> None:
+    def _append(self, entry: dict[str, Any], info: RunInfo) -> None:
+        before, self._written = self._written, vars(info)
+        changed = {key: value for key, value in vars(info).items() if before.get(key) != value}
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+            file.write(json.dumps(entry | {"info": changed}) + "\n")
 
 
 def read_record(path: str | os.PathLike[str], name: str = "interference") -> History:
@@ -86,7 +76,8 @@ def read_record(path: str | os.PathLike[str], name: str = "interference") -> His
             errors.append(error)
     if len(errors) == len(files):
         raise errors[0]
-    history.info.notes += [f"Left out: {error}" for error in errors]
+    for problem in errors:
+        history.note(f"Left out: {problem}")
     return history
 
 
@@ -166,20 +157,18 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
     if name := entries[-1].get("cut_off"):
         info.notes.append(f"{name} is cut off in its last line, so one window may be missing.")
     packed = (base64.b64decode(entry.pop("updates", ""), validate=True) for entry in entries)
-    stored = row_type(len(info.blocks))
-    for rows in [np.frombuffer(part, dtype=stored) for part in packed]:  # all, or an error and none
+    stored = packed_type(len(info.blocks))
+    for updates in [np.frombuffer(part, stored) for part in packed]:  # all, or an error and none
         if earlier.updates:
-            rows = rows.copy()
-            rows["update"] += earlier.updates
-            rows["iteration"] += max(earlier.updates, 0)  # more than there were iterations
-        history.add_rows(rows)
+            updates = updates.copy()
+            updates["update"] += earlier.updates
+            updates["iteration"] += max(earlier.updates, 0)  # more than there were iterations
+        history.add_updates(updates)
     for entry in entries:
+        if worst := entry.get("worst"):
+            worst["update"] += earlier.updates
         if "window" in entry:
-            history.add_window(_from_json(entry["window"]))
-        if entry.get("worst"):
-            history.add_worst(
-                entry["worst"] | {"update": entry["worst"]["update"] + earlier.updates}
-            )
+            history.add_window(_from_json(entry["window"]), worst)
         if "evaluation" in entry:
             history.add_evaluation(_from_json(entry["evaluation"]))
     history.info = replace(

@@ -1,19 +1,22 @@
-"""The points of the curves: statistics of the updates in one window of timesteps."""
+"""The points of the curves: statistics of the updates in one window of steps."""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from interference_monitor.evaluation.measurements import Measurements, WorstUpdate
+from interference_monitor.evaluation.changes import Measurements, WorstUpdate
 from interference_monitor.measures import pointwise_interference
+from interference_monitor.results.history import History, pack
 from interference_monitor.sampling.statistics import Estimate, UpdateSample
 
 STDERR = "stderr/"
 DEFAULT_WINDOW = 2_000
+NOT_FINITE = "values or targets were NaN or infinite."
 
 # Initial weights give values of about this size at most, however small the rewards are.
 _INITIAL_Q = 10.0
@@ -24,10 +27,12 @@ _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with the
 
 @dataclass(frozen=True)
 class Window:
-    """`columns` is a row of `History.windows`; `worst` is the most harmful update."""
-
     columns: dict[str, float]
+    """A row of `History.windows`."""
+    packed: np.ndarray
+    """Its measured updates that no earlier `Window` held."""
     worst: WorstUpdate | None
+    worst_in_words: dict[str, Any] | None
 
 
 def window_for(total_timesteps: float) -> int:
@@ -46,7 +51,7 @@ def divergence_in(window: Mapping[str, float]) -> str | None:
     Healthy runs overestimate too, so Q may leave its range by the width of that range.
     """
     if window.get("nonfinite"):
-        return "values or targets were NaN or infinite."
+        return NOT_FINITE
     q, low, high = (window.get(name, math.nan) for name in ("q", "q_low", "q_high"))
     slack = max(high - low, _INITIAL_Q)
     if q > high + slack or q < low - slack:
@@ -54,40 +59,82 @@ def divergence_in(window: Mapping[str, float]) -> str | None:
     return None
 
 
-class WindowSummariser:
-    """Turns each window's measurements into its points. Windows must come in order."""
+class Windows:
+    """Gathers measurements into windows that end at multiples of a width, and fills `history`."""
 
-    def __init__(self) -> None:
-        self._recent: defaultdict[str, deque[tuple[float, float]]] = defaultdict(
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._parts: list[Measurements] = []
+        self._unwritten: list[np.ndarray] = []
+        self._returns: list[float] = []
+        self._recent: dict[str, deque[tuple[float, float]]] = defaultdict(
             lambda: deque(maxlen=_POOLED_WINDOWS)
         )
+        self._bounds = {"q_low": 0.0, "q_high": 0.0}
+        self.end = math.inf
+        """The last step of the open window."""
 
-    def __call__(self, step: int, parts: Sequence[Measurements], blocks: Sequence[str]) -> Window:
+    @property
+    def is_empty(self) -> bool:
+        return not self._parts
+
+    def open(self, step: int, width: int) -> None:
+        self.end = -(-step // width) * width
+
+    def add(self, measured: Measurements) -> None:
+        if measured.updates:
+            self._parts.append(measured)
+            self._unwritten.append(pack(measured))
+            self._history.add_updates(self._unwritten[-1])
+
+    def add_return(self, episode_return: float) -> None:
+        self._returns.append(episode_return)
+
+    def close(self, step: int) -> Window | None:
+        """The open window, if an update in it was measured."""
+        parts, step = self._parts, int(min(step, self.end))
+        self._parts, self.end = [], math.inf
+        if not parts:
+            return None
+        columns = {"timestep": step} | self._curves(parts) | self._signals(parts)
+        if self._returns:
+            columns["return"], self._returns = fmean(self._returns), []
+        candidates = (part.worst for part in parts if part.worst is not None)
+        worst = max(candidates, key=lambda worst: worst.accuracy_change, default=None)
+        in_words = worst.describe(self._history.info.blocks) if worst else None
+        self._history.add_window(columns, in_words)
+        packed, self._unwritten = np.concatenate(self._unwritten), []
+        return Window(columns, packed, worst, in_words)
+
+    def _curves(self, parts: Sequence[Measurements]) -> dict[str, float]:
         """Every curve is NaN if any update in the window was not finite."""
         updates = [update for part in parts for update in part.updates]
         sample = UpdateSample(*np.array([(update.number, update.one_in) for update in updates]).T)
-        by_block = dict(zip(blocks, np.concatenate([p.blocks for p in parts], axis=1), strict=True))
-        nonfinite = int(np.isnan(by_block[blocks[0]][:, 0]).sum())
-        columns: dict[str, float] = {"timestep": step, "updates": len(updates)}
-        columns["nonfinite"] = nonfinite
-        for name, series, estimate in _curves(sample, parts, by_block):
-            totals = estimate.weights @ series
-            value, variance = float(totals[0]), float(estimate.variance)
+        changes = np.concatenate([part.blocks for part in parts], axis=1)
+        by_block = dict(zip(self._history.info.blocks, changes, strict=True))
+        totals = changes[:, :, 0].sum(axis=0)
+        nonfinite = int(np.isnan(totals).sum())
+        curves = {}
+        for name, series, estimate in _estimates(sample, parts, by_block):
+            sums = estimate.weights @ series
+            curves[name], variance = float(sums[0]), float(estimate.variance)
             if name not in ("max", "q") and not sample.is_whole:
-                variance = self._steadied(name, value, variance)
-            stderr = math.sqrt(totals[1:] @ totals[1:] / len(totals[1:]) + variance)
-            columns[name] = math.nan if nonfinite else value
-            columns[STDERR + name] = math.nan if nonfinite else stderr
-        totals = np.sum([changes[:, 0] for changes in by_block.values()], axis=0)
-        columns["harmful_share"] = math.nan if nonfinite else float(np.mean(totals > 0))
+                variance = self._steadied(name, curves[name], variance)
+            curves[STDERR + name] = math.sqrt(sums[1:] @ sums[1:] / len(sums[1:]) + variance)
+        curves["harmful_share"] = float(np.mean(totals > 0))
+        counts: dict[str, float] = {"updates": len(updates), "nonfinite": nonfinite}
+        return counts | (dict.fromkeys(curves, math.nan) if nonfinite else curves)
+
+    def _signals(self, parts: Sequence[Measurements]) -> dict[str, float]:
+        signals = {}
         for name in dict.fromkeys(name for part in parts for name in part.signals):
-            having = [part for part in parts if name in part.signals]
-            sizes = [len(part.updates) for part in having]
-            columns[name] = float(
-                np.average([part.signals[name] for part in having], weights=sizes)
-            )
-        spreads = [part.worst for part in parts if part.worst is not None]
-        return Window(columns, max(spreads, key=lambda worst: worst.accuracy_change, default=None))
+            having = [(p.signals[name], len(p.updates)) for p in parts if name in p.signals]
+            values, sizes = zip(*having, strict=True)
+            if name in self._bounds:  # The widest so far, since Q remembers older scales of reward.
+                values = (max(self._bounds[name], *values, key=abs),) * len(sizes)
+                self._bounds[name] = values[0]
+            signals[name] = float(np.average(values, weights=sizes))
+        return signals
 
     def _steadied(self, name: str, value: float, variance: float) -> float:
         """A sample that missed the spikes looks calm, so recent windows set a floor."""
@@ -100,7 +147,7 @@ class WindowSummariser:
         return float(np.fmax(variance, fmean(relative) * value**2 if value > 0 else min(absolute)))
 
 
-def _curves(
+def _estimates(
     sample: UpdateSample, parts: Sequence[Measurements], by_block: dict[str, np.ndarray]
 ) -> Iterator[tuple[str, np.ndarray, Estimate]]:
     harm = _clipped(np.sum(list(by_block.values()), axis=0))

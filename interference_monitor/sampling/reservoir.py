@@ -3,17 +3,18 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from interference_monitor.sampling.staging import StagedSteps
 from interference_monitor.transitions import Transitions
 
 Fetch: TypeAlias = Callable[[np.ndarray], Transitions]
 
-DEFAULT_ROWS = 32_000
+DEFAULT_SIZE = 32_000
 DEFAULT_BYTES = 100_000_000
-# Rows are fetched this many bytes at a time, so a preloaded image buffer needs no second copy.
+# Fetching this many bytes at a time spares a preloaded image buffer a second copy.
 _FETCH_BYTES = 8_000_000
 
 
@@ -25,41 +26,58 @@ class _Offer:
 
 
 class Reservoir:
-    """Vitter's Algorithm R. Rows are offered by number and only the chosen ones are ever read."""
+    """Vitter's Algorithm R. Transitions are offered by number, and only the kept ones are read."""
 
     def __init__(self, capacity: int | None, rng: np.random.Generator) -> None:
-        self._capacity = capacity
-        self._rng = rng
+        self._capacity, self._rng = capacity, rng
+        self._staged = StagedSteps()
         self._offers: deque[_Offer] = deque()
         self._storage: Transitions | None = None
         self._arrivals = np.empty(0, dtype=np.int64)
+        self.offered = 0
+        """How many transitions there have been."""
         self.settled = 0
+        """How many of them have been kept or dropped."""
 
     def __len__(self) -> int:
         return min(self.settled, len(self._arrivals))
 
     @property
-    def rows(self) -> Transitions:
-        """A view of the sample of the first `settled` transitions."""
+    def transitions(self) -> Transitions:
+        """A view of the sample of the settled transitions."""
         if self._storage is None:
             raise ValueError("No transition has been observed yet.")
         return self._storage[: len(self)]
 
     @property
     def arrivals(self) -> np.ndarray:
-        """For each row, how many transitions came before it."""
+        """For each kept transition, how many came before it."""
         return self._arrivals[: len(self)]
 
+    @property
+    def is_backed_up(self) -> bool:
+        return self._staged.is_full
+
+    def observe(self, *step: Any) -> int:
+        """Offer a copy of one step, and return how many transitions it holds."""
+        count = self._staged.add(*step)
+        self.offered += count
+        return count
+
     def offer(self, fetch: Fetch, start: int, stop: int) -> None:
-        """Note the rows numbered `start` to `stop`, which `fetch` can read until they settle."""
+        """Offer transitions `start` to `stop`, which `fetch` can read until they settle."""
+        self.offered += stop - start
         last = self._offers[-1] if self._offers else None
         if last is not None and last.fetch == fetch and last.stop == start:
             last.stop = stop
         elif stop > start:
             self._offers.append(_Offer(fetch, start, stop))
 
-    def settle(self, until: int) -> None:
-        """Keep or drop each offered row, up to the first `until` transitions in all."""
+    def settle(self, until: int | None = None) -> None:
+        """Keep or drop each of the first `until` transitions, by default all."""
+        if staged := self._staged.take():
+            self._offers.append(_Offer(staged.__getitem__, 0, len(staged)))
+        until = self.offered if until is None else until
         while self._offers and self.settled < until:
             offer = self._offers[0]
             count = min(offer.stop - offer.start, until - self.settled)
@@ -69,9 +87,15 @@ class Reservoir:
             if offer.start == offer.stop:
                 self._offers.popleft()
 
+    def withdraw_offers(self) -> None:
+        """Go on as if what has not settled had never been offered."""
+        self._offers.clear()
+        self._staged, self.offered = StagedSteps(), self.settled
+
     def _admit(self, fetch: Fetch, start: int, count: int) -> None:
         if self._storage is None:
             self._storage = self._allocate(fetch(np.array([start])))
+            self._arrivals = np.zeros(len(self._storage), dtype=np.int64)
         capacity = len(self._arrivals)
         arrivals = self.settled + np.arange(count)
         drawn = (self._rng.random(count) * (arrivals + 1)).astype(np.int64)
@@ -83,18 +107,14 @@ class Reservoir:
         step = max(1, _FETCH_BYTES * capacity // self._storage.nbytes)
         for first in range(0, len(slots), step):
             part = slice(first, first + step)
-            rows = fetch(start + chosen[part]).columns()
-            storage = self._storage.columns()
-            if not all(
-                np.can_cast(rows[name].dtype, storage[name].dtype, "same_kind") for name in rows
-            ):
-                # The first rows happened to hold whole numbers.
-                wider = {n: c.astype(np.result_type(c, rows[n])) for n, c in storage.items()}
+            new, storage = fetch(start + chosen[part]).columns(), self._storage.columns()
+            if not all(np.can_cast(new[n].dtype, storage[n].dtype, "same_kind") for n in new):
+                # The first transitions happened to hold whole numbers.
+                wider = {n: c.astype(np.result_type(c, new[n])) for n, c in storage.items()}
                 self._storage, storage = Transitions.from_columns(wider), wider
-            for name, column in rows.items():
+            for name, column in new.items():
                 storage[name][slots[part]] = column
 
-    def _allocate(self, row: Transitions) -> Transitions:
-        capacity = self._capacity or max(1, min(DEFAULT_ROWS, DEFAULT_BYTES // row.nbytes))
-        self._arrivals = np.zeros(capacity, dtype=np.int64)
-        return row.map(lambda column: np.zeros((capacity, *column.shape[1:]), column.dtype))
+    def _allocate(self, one: Transitions) -> Transitions:
+        capacity = self._capacity or max(1, min(DEFAULT_SIZE, DEFAULT_BYTES // one.nbytes))
+        return one.map(lambda column: np.zeros((capacity, *column.shape[1:]), column.dtype))

@@ -95,7 +95,7 @@ class ForgettingCallback(BaseCallback):
             self._log, self._evaluated, self._has_failed = ForgettingLog(self._name), model, False
         _histories.setdefault(model, {})[self._name] = self.history
         with self._training_goes_on("Starting the record"):
-            self.history.info.setup = internals.describe_setup(model)
+            self.history.describe(setup=internals.describe_setup(model))
             folder, writer = internals.log_destination(model)
             if is_new and model.num_timesteps:
                 self._resume(folder)
@@ -118,7 +118,7 @@ class ForgettingCallback(BaseCallback):
         if folder:
             self._log.resume(folders_of_runs(folder), marks_of(self.model))
         if not len(self.history.evaluations["return"]):
-            self.history.info.notes.append(
+            self.history.note(
                 "No earlier evaluations are known to be this run's, so forgetting counts from "
                 f"timestep {self.model.num_timesteps:,}."
             )
@@ -147,6 +147,6 @@ class ForgettingCallback(BaseCallback):
         except Exception as error:
             if not self._has_failed:
                 note = f"{what} failed ({error!r}). Evaluations that fail are left out."
-                self.history.info.notes.append(note)
+                self.history.note(note)
                 _LOGGER.warning("%s: %s Training goes on.", self._name, note, exc_info=error)
             self._has_failed = True

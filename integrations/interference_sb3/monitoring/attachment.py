@@ -1,82 +1,149 @@
 """The monitor's hold on a model during one `learn()` call or offline block."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from interference_monitor import InterferenceMonitor, StepHooks
-from interference_sb3.monitoring.feeds import Feed
-from interference_sb3.monitoring.learners import ModelLearner, learner_for
+from stable_baselines3 import HerReplayBuffer
+
+from interference_monitor import Run, StepHooks, Watch
+from interference_sb3 import internals, layout
+from interference_sb3.monitoring.buffers import ReadingPosition
+from interference_sb3.monitoring.feeds import feed_for
+from interference_sb3.monitoring.learners import ModelLearner, learner_for, stock_class
 
 
-class Stretch:
-    """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched."""
+@dataclass
+class Bookmark:
+    """Where the last attachment to a model left off."""
 
-    def __init__(
-        self, learner: ModelLearner, monitor: InterferenceMonitor, feed: Feed, iteration: Hashable
-    ) -> None:
-        self.model: Any = learner.model
-        self.iteration = iteration
-        self.is_open = True
-        self._monitor, self._feed = monitor, feed
-        self._start_time = self.model.start_time
+    iteration: Hashable = None
+    buffer: ReadingPosition = field(default_factory=ReadingPosition)
+
+
+class Attachment:
+    """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched.
+
+    Every call from SB3 or torch goes through `Watch.guard`.
+    """
+
+    def __init__(self, model: Any, run: Run, bookmark: Bookmark, is_offline: bool) -> None:
+        self.model, self._run, self._bookmark = model, run, bookmark
+        self._call = internals.LearnCall(model)
+        self._hooks: list[StepHooks] = []
         self._begun_early = False
-        self._hook(learner)
+        if is_offline:
+            self.watch = Watch(run, "update", model.num_timesteps)
+        else:
+            self.watch = Watch(run, "timestep", model.num_timesteps, internals.planned_end(model))
+        try:
+            self.watch.guard(self._start, may_refuse=True)
+        except ValueError:
+            self.watch.close()
+            raise
 
     @property
     def is_current(self) -> bool:
-        """False once another `learn()` began: an exception skips `on_training_end`."""
-        return self.is_open and self.model.start_time == self._start_time
+        return not self.watch.is_closed and self._call.is_current
+
+    def on_step(self, loop: dict[str, Any]) -> int:
+        """Returns after how many steps to call it again."""
+        return self.watch.guard(self._on_step, loop) or 1
 
     def on_rollout_end(self) -> None:
-        if not self.is_open:
-            return
-        if self._learner.optimizer is not self._optimizer:
-            self._follow_new_optimizer()
-        self._learner.on_rollout_end()
-        if self._learner.starts_with_rollout_end:
-            self._begun_early = False
-            self._before_step()
-            self._begun_early = True
+        self.watch.guard(self._on_rollout_end)
 
     def close(self) -> None:
-        for hooks in self._hooks:
-            hooks.remove()
+        self._unhook()
         if self.is_current:
-            self._feed.finish()
-        self._finish()
+            self.watch.guard(self._finish)
+        self.watch.close()
+
+    def _start(self) -> None:
+        model, watch = self.model, self.watch
+        is_first = not self._run.history.info.td_error
+        learner = learner_for(model)
+        self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
+        watch.follow(learner, layout.example_transition(model))
+        self._run.history.describe(setup=internals.describe_setup(model))
+        watch.write_to(*internals.log_destination(model))
+        self._feed.start()
+        for note in _notes(model, self._run, is_first):
+            watch.note(note)
+        self._hook(learner)
+
+    def _on_step(self, loop: dict[str, Any]) -> int:
+        return self._feed.on_step(loop)
+
+    def _finish(self) -> None:
+        self._feed.finish()
 
     def _hook(self, learner: ModelLearner) -> None:
+        watch = self.watch
         self._learner, self._optimizer = learner, learner.optimizer
         self._hooks = [
-            StepHooks(self._optimizer, self._before_step, self._monitor.end_update),
-            *learner.further_hooks(self._monitor),
+            StepHooks(self._optimizer, self._before_step, partial(watch.guard, watch.end_update)),
+            *learner.further_hooks(watch),
         ]
 
-    def _follow_new_optimizer(self) -> None:
-        """The user rebuilt it, and perhaps the networks too, as for a reset of the weights."""
-        for hooks in self._hooks:
-            hooks.remove()
-        self._hook(learner_for(self.model))
-        self._monitor.set_learner(self._learner)
-        self._monitor.note("The optimizer was replaced. A new one is seen from a rollout's end on.")
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _on_rollout_end(self) -> None:
+        if self._learner.optimizer is not self._optimizer:
+            # The user rebuilt it, and perhaps the networks too, as for a reset of the weights.
+            self._unhook()
+            self._hook(learner_for(self.model))
+            self.watch.follow(self._learner)
+            self.watch.note(
+                "The optimizer was replaced. A new one is seen from a rollout's end on."
+            )
+        self._learner.on_rollout_end()
+        if self._learner.starts_with_rollout_end:
+            self._begin_update()
+            self._begun_early = True
 
     def _before_step(self) -> None:
-        if self.model.start_time != self._start_time:
+        if not self._call.is_current:  # An exception ended our `learn()`, and this is another.
             for hooks in self._hooks:
                 hooks.silence()
-            self._finish()
+            self.watch.close()
         elif self._begun_early:
             self._begun_early = False
         else:
-            self._feed.catch_up()
-            iteration = self._learner.iteration()
-            if iteration != self.iteration:
-                self.iteration = iteration
-                self._monitor.end_iteration()
-            self._monitor.begin_update(self.model.num_timesteps)
+            self.watch.guard(self._begin_update)
 
-    def _finish(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            self._monitor.read_offers()
-            self._monitor.close()
+    def _begin_update(self) -> None:
+        self._feed.catch_up()
+        iteration = self._learner.iteration()
+        if iteration != self._bookmark.iteration:
+            self._bookmark.iteration = iteration
+            self.watch.end_iteration()
+        self.watch.begin_update(self.model.num_timesteps)
+
+
+def _notes(model: Any, run: Run, is_first: bool) -> Iterator[str]:
+    """Where what is measured differs from what the model trains on."""
+    stock: Any = stock_class(model)
+    if type(model).train is not stock.train:
+        yield f"{type(model).__name__} has its own train(); the TD error is {stock.__name__}'s."
+    buffer = getattr(model, "replay_buffer", None)
+    n_steps, eval_set = getattr(buffer, "n_steps", 1), run.settings.fixed_transitions
+    if eval_set is not None:
+        if n_steps > 1 and eval_set.steps is None:
+            yield f"Training uses {n_steps}-step returns, but `eval_set` has single steps."
+        return
+    if n_steps > 1:
+        yield f"The TD error spans up to {n_steps} steps, as in training."
+    if not internals.has_raw_rewards(model):
+        yield "A wrapper follows VecNormalize, so rewards stay normalised as first seen."
+    if isinstance(buffer, HerReplayBuffer):
+        yield "HER: transitions are measured as they happened, with no relabelled goals."
+    elif buffer is not None and internals.overrides(buffer, "sample"):
+        yield f"{type(buffer).__name__} has its own sample(); transitions are measured as stored."
+    if not internals.has_raw_observations(model):
+        yield "A wrapper follows VecNormalize, so observations stay normalised as first seen."
+    if is_first and model.num_timesteps and not (buffer and buffer.size()):
+        yield f"Resumed with no stored transitions: the past starts at {model.num_timesteps:,}."

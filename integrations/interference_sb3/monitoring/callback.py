@@ -2,45 +2,40 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, cast
 
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from interference_monitor import (
-    BlockSpec,
-    History,
-    InterferenceMonitor,
-    Settings,
-    Transitions,
-    paper_recipe,
-)
-from interference_monitor.diagnosis import summarise
+from interference_monitor import BlockSpec, History, Run, Settings, Transitions, paper_recipe
+from interference_monitor.diagnosis import Summary
 from interference_sb3 import internals, layout
 from interference_sb3.greedy.callback import history_of
-from interference_sb3.monitoring.attachment import Stretch
-from interference_sb3.monitoring.feeds import Feed, ReplayFeed, RolloutFeed
-from interference_sb3.monitoring.learners import learner_for, stock_class
-
-if TYPE_CHECKING:
-    from interference_monitor.diagnosis import Summary
+from interference_sb3.monitoring.attachment import Attachment, Bookmark
+from interference_sb3.monitoring.learners import stock_class
 
 _NESTED = (
     "InterferenceCallback must see every step, so it cannot sit inside another callback such as "
     "EveryNTimesteps. Pass it to `learn(callback=[...])` itself, and thin it with `measure_every`."
 )
-_started: "weakref.WeakSet[InterferenceCallback]" = weakref.WeakSet()
+_NOT_STARTED = (
+    "InterferenceCallback got a step outside of `learn()`. If you call `collect_rollouts()` "
+    "yourself, call `callback.on_training_start(locals(), globals())` first, and "
+    "`callback.on_training_end()` after training."
+)
+_attached: "weakref.WeakSet[InterferenceCallback]" = weakref.WeakSet()
 
 
 class InterferenceCallback(BaseCallback):
     """Measures how much each gradient step raises the squared TD error on past transitions.
 
     :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
-    :param probe_size: weighted rows from the reservoir to measure on; by default 128 to 384.
+    :param probe_size: weighted transitions from the reservoir to measure on; by default 128 to 384.
     :param measure_every: measure one update in this many, in short runs at random places.
         "auto" chooses from the sizes of the run, to add about 5% to it.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
@@ -80,33 +75,32 @@ class InterferenceCallback(BaseCallback):
             companions,
             gradient_alignment,
         )
-        self._monitor: InterferenceMonitor | None = None
-        self._stretch: Stretch | None = None
-        self._feed: Feed | None = None
+        self._run, self._bookmark = Run(self._settings), Bookmark()
+        self._model_of_run: Callable[[], object] = lambda: None
+        self._attachment: Attachment | None = None
         self._steps_to_skip = 0
-        self._saw_rollout_start = False
+        self._saw_training_start = self._saw_rollout_start = False
 
     @classmethod
     def paper(cls, **overrides: Any) -> "InterferenceCallback":
-        """The paper's recipe: a reservoir of 1,000, every row, every update."""
+        """The paper's recipe: a reservoir of 1,000, all of it, at every update."""
         return cls(**paper_recipe(overrides))
 
     @property
     def history(self) -> History:
         """All that was measured on the latest model, over all its `learn()` calls."""
-        return History() if self._monitor is None else self._monitor.history
+        return self._current_run().history
 
     @property
     def transitions(self) -> Transitions:
         """A uniform sample of the past, to save or to pass as another callback's `eval_set`."""
-        if self._monitor is None or self._stretch is None:
+        if not self._run.history.info.td_error:
             raise ValueError("There are no transitions before training has started.")
-        return layout.from_model(self._monitor.transitions, self._stretch.model)
+        return self._with_env_actions(self._current_run().transitions())
 
-    def summary(self) -> "Summary":
+    def summary(self) -> Summary:
         """The run in a few lines; print it."""
-        greedy = history_of(self._stretch.model) if self._stretch else None
-        return summarise(self.history, greedy)
+        return self._current_run().summary()
 
     @contextmanager
     def offline(self, model: BaseAlgorithm) -> Iterator["InterferenceCallback"]:
@@ -114,7 +108,7 @@ class InterferenceCallback(BaseCallback):
         if not isinstance(model, OffPolicyAlgorithm):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")
         self.close()
-        self._start(model, "update")
+        self._attach(model, is_offline=True)
         try:
             yield self
         finally:
@@ -122,13 +116,23 @@ class InterferenceCallback(BaseCallback):
 
     def close(self) -> None:
         """Let go of the model and write the last window. A `learn()` that returns does this."""
-        if self._stretch is not None:
-            self._stretch.close()
+        attachment, self._attachment = self._attachment, None
+        if attachment is not None:
+            self._run.greedy = history_of(attachment.model)
+            attachment.close()
+            _attached.discard(self)
+            # SB3 keeps the model here, and `learn()`'s variables, among which this callback is.
+            self.model, self.locals = cast(BaseAlgorithm, weakref.proxy(attachment.model)), {}
+
+    def _init_callback(self) -> None:
+        self._saw_training_start = self._saw_rollout_start = False
 
     def _on_training_start(self) -> None:
+        self._saw_training_start = True
         if self.parent is not None:
             raise ValueError(_NESTED)
-        self._start(self.model, "timestep")
+        is_ours = isinstance(self.model, weakref.ProxyType)  # as `close` left it
+        self._attach(self._model_of_run() if is_ours else self.model, is_offline=False)
 
     def _on_rollout_start(self) -> None:
         self._saw_rollout_start = True  # An EventCallback does not pass this call on.
@@ -136,94 +140,64 @@ class InterferenceCallback(BaseCallback):
     def _on_step(self) -> bool:
         self._steps_to_skip -= 1
         if self._steps_to_skip <= 0:
-            if self._feed is None or not self._saw_rollout_start:
+            if not self._saw_training_start:
+                raise ValueError(_NOT_STARTED)
+            if not self._saw_rollout_start:
                 raise ValueError(_NESTED)
-            self._steps_to_skip = self._feed.on_step(self.locals)
+            if self._attachment is not None:
+                self._steps_to_skip = self._attachment.on_step(self.locals)
         return True
 
     def _on_rollout_end(self) -> None:
-        if self._stretch is not None:
-            self._stretch.on_rollout_end()
+        if self._attachment is not None:
+            self._attachment.on_rollout_end()
 
     def _on_training_end(self) -> None:
         self.close()
 
-    def _start(self, model: Any, x_axis: Literal["timestep", "update"]) -> None:
-        learner = learner_for(model)
+    def _current_run(self) -> Run:
+        if self._attachment is not None:
+            self._attachment.watch.catch_up()
+            self._run.greedy = history_of(self._attachment.model)
+        return self._run
+
+    def _attach(self, model: Any, is_offline: bool) -> None:
+        stock_class(model)
         self._refuse_namesakes(model)
-        self.close()
-        previous, monitor, feed = self._stretch, self._monitor, self._feed
-        if monitor is None or feed is None or previous is None or previous.model is not model:
-            previous = None
-            monitor = InterferenceMonitor(learner, **self._settings_for(model))
-            feed = self._feed_for(model, monitor)
-        folder, writer = internals.log_destination(model)
-        monitor.history.info.setup = internals.describe_setup(model)
-        monitor.summarise = self.summary
-        monitor.start(
-            learner,
-            sample=layout.sample_row(model),
-            folder=folder,
-            writer=writer,
-            x_axis=x_axis,
-            timestep=model.num_timesteps,
-            total_timesteps=internals.planned_timesteps(model) if x_axis == "timestep" else None,
+        if self._attachment is not None:  # An exception ended the last `learn()`.
+            self._attachment.close()
+        run, bookmark = self._run, self._bookmark
+        if self._model_of_run() is not model:
+            run, bookmark = Run(self._settings_for(model)), Bookmark()
+        self._attachment = Attachment(model, run, bookmark, is_offline)
+        self._run, self._bookmark, self._model_of_run = run, bookmark, weakref.ref(model)
+        self._with_env_actions: Callable[[Transitions], Transitions] = partial(
+            layout.with_env_actions,
+            space=model.action_space,
+            is_off_policy=isinstance(model, OffPolicyAlgorithm),
         )
-        feed.start()
-        for note in self._notes(model, is_first=previous is None):
-            monitor.note(note)
-        self._monitor, self._feed, self._steps_to_skip = monitor, feed, 0
-        self._stretch = Stretch(learner, monitor, feed, previous and previous.iteration)
-        _started.add(self)
+        self._steps_to_skip = 0
+        _attached.add(self)
 
     def _refuse_namesakes(self, model: Any) -> None:
-        for other in _started:
-            stretch = other._stretch
-            if stretch is None or stretch.model is not model:
+        for other in list(_attached):
+            attachment = other._attachment
+            if attachment is None or attachment.model is not model:
                 continue
-            if not stretch.is_current:
-                other.close()
+            if not attachment.is_current:
+                attachment.close()
             elif other._settings.name == self._settings.name:
                 raise ValueError(
                     f"Two InterferenceCallbacks are called {self._settings.name!r}, so their "
                     "curves would mix. Give one of them another `name`."
                 )
 
-    def _settings_for(self, model: Any) -> dict[str, Any]:
-        eval_set = self._settings.eval_set
-        if not isinstance(eval_set, Transitions):
-            return vars(self._settings)
+    def _settings_for(self, model: Any) -> Settings:
+        if (eval_set := self._settings.fixed_transitions) is None:
+            return self._settings
         if not (internals.has_raw_observations(model) and internals.has_raw_rewards(model)):
             raise ValueError(
                 "`eval_set` cannot be normalised, because another wrapper changes steps "
                 "after VecNormalize. Make VecNormalize the outermost wrapper."
             )
-        return vars(self._settings) | {"eval_set": layout.for_model(eval_set, model)}
-
-    def _feed_for(self, model: Any, monitor: InterferenceMonitor) -> Feed:
-        if self._settings.eval_set is not None:
-            return Feed(model, monitor)
-        return (ReplayFeed if isinstance(model, OffPolicyAlgorithm) else RolloutFeed)(
-            model, monitor
-        )
-
-    def _notes(self, model: Any, is_first: bool) -> Iterator[str]:
-        stock: Any = stock_class(model)
-        if type(model).train is not stock.train:
-            yield f"{type(model).__name__} has its own train(); the TD error is {stock.__name__}'s."
-        buffer = getattr(model, "replay_buffer", None)
-        n_steps, eval_set = getattr(buffer, "n_steps", 1), self._settings.eval_set
-        if isinstance(eval_set, Transitions):
-            if n_steps > 1 and eval_set.steps is None:
-                yield f"Training uses {n_steps}-step returns, but `eval_set` has one-step rows."
-            return
-        if n_steps > 1:
-            yield f"The TD error spans up to {n_steps} steps, as in training."
-        if not internals.has_raw_rewards(model):
-            yield "A wrapper follows VecNormalize, so rewards stay normalised as first seen."
-        if isinstance(buffer, HerReplayBuffer):
-            yield "HER: rows are the transitions as they happened, with no relabelled goals."
-        if not internals.has_raw_observations(model):
-            yield "A wrapper follows VecNormalize, so observations stay normalised as first seen."
-        if is_first and model.num_timesteps and not (buffer and buffer.size()):
-            yield f"Resumed with no stored transitions: the past starts at {model.num_timesteps:,}."
+        return replace(self._settings, eval_set=layout.for_model(eval_set, model))

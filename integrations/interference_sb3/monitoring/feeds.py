@@ -1,9 +1,14 @@
-"""Bring a model's transitions to the monitor."""
+"""Bring a model's transitions, episode returns and timesteps to the watch."""
 
 from typing import Any
 
-from interference_monitor import InterferenceMonitor
-from interference_sb3.internals import BufferReader, StepReader, new_episodes
+import numpy as np
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from interference_monitor import Settings, Watch, map_observations
+from interference_sb3 import internals
+from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
+from interference_sb3.monitoring.steps import StepReader
 
 # How late a finished window may be written when no update follows it.
 _IDLE_STEPS = 64
@@ -12,77 +17,90 @@ _IDLE_STEPS = 64
 class Feed:
     """Brings the time and episode returns, which is all that a monitor with an `eval_set` needs."""
 
-    def __init__(self, model: Any, monitor: InterferenceMonitor) -> None:
-        self._model, self._monitor = model, monitor
+    def __init__(self, model: Any, watch: Watch) -> None:
+        self._model, self._watch = model, watch
+        self._last_episode = (model.ep_info_buffer or [None])[-1]
 
     def start(self) -> None:
-        """Called when a stretch of training starts."""
-        self._last_episode = (self._model.ep_info_buffer or [None])[-1]
+        """Called once the set-up has been accepted."""
 
     def on_step(self, loop: dict[str, Any]) -> int:
         """Called before SB3 stores a step. Returns after how many steps to call it again."""
-        self._report_episodes()
-        self._monitor.advance(self._model.num_timesteps)
+        self._report_time()
         return _IDLE_STEPS
-
-    def finish(self) -> None:
-        """Called when a stretch of training ends."""
-        self.catch_up()
-        self._report_episodes()
-        self._monitor.advance(self._model.num_timesteps)
-
-    def _report_episodes(self) -> None:
-        episodes = self._model.ep_info_buffer
-        if episodes and episodes[-1] is not self._last_episode:
-            for episode in new_episodes(self._model, self._last_episode):
-                self._monitor.observe_return(episode["r"])
-            self._last_episode = episodes[-1]
 
     def catch_up(self) -> None:
         """Called before each update."""
 
+    def finish(self) -> None:
+        self.catch_up()
+        self._report_time()
+
+    def _report_time(self) -> None:
+        episodes = self._model.ep_info_buffer
+        if episodes and episodes[-1] is not self._last_episode:
+            for episode in internals.new_episodes(self._model, self._last_episode):
+                self._watch.add_return(float(episode["r"]))
+            self._last_episode = episodes[-1]
+        self._watch.advance(self._model.num_timesteps)
+
 
 class RolloutFeed(Feed):
-    def start(self) -> None:
-        super().start()
-        self._reader = StepReader(self._model)
+    def __init__(self, model: Any, watch: Watch) -> None:
+        super().__init__(model, watch)
+        self._reader = StepReader(model)
 
     def on_step(self, loop: dict[str, Any]) -> int:
-        self._report_episodes()
-        self._monitor.observe(*self._reader.read(loop))
+        self._watch.observe(*self._reader.read(loop))
+        self._report_time()
         return 1
 
 
 class ReplayFeed(Feed):
-    """Offers rows by number, and has them read in bulk before the buffer overwrites them."""
+    """Offers transitions by number, and has them read in bulk before the buffer overwrites them."""
 
-    def __init__(self, model: Any, monitor: InterferenceMonitor) -> None:
-        super().__init__(model, monitor)
-        self._reader = BufferReader(model.replay_buffer)
+    def __init__(self, model: Any, watch: Watch, position: ReadingPosition) -> None:
+        super().__init__(model, watch)
+        self._position = position
+        self._reader = BufferReader(model.replay_buffer, position)
         self._steps_to_read = 0
+        self._is_storing = False
+        self._expected: Any = None
 
     def start(self) -> None:
-        super().start()
-        self._read_now()
-        self._steps_to_read = 0
+        if self._reader.is_new and self._reader.buffer.size():
+            self._watch.forget_transitions()  # A loaded buffer may repeat what was seen.
+        self.catch_up()
+        self._watch.settle()
 
     def on_step(self, loop: dict[str, Any]) -> int:
         if self._steps_to_read <= 0:
-            self._read_now()
+            self.catch_up()
+            self._watch.settle()
+            self._steps_to_read = self._reader.steps_between_reads
+        self._is_storing = True
+        if self._reader.needs_checking:
+            self._expected = map_observations(np.copy, internals.observations_to_store(self._model))
+            self._steps_to_read = 1
         steps = min(super().on_step(loop), self._steps_to_read)
         self._steps_to_read -= steps
         return steps
 
     def catch_up(self) -> None:
-        buffer = self._model.replay_buffer
-        if buffer is not self._reader.buffer:
-            self._reader = BufferReader(buffer)
-            if buffer.size():  # A loaded buffer is the past, and may repeat what was seen.
-                self._monitor.forget_past()
-            self._read_now()
-        self._monitor.offer(self._reader.fetch, *self._reader.new_rows())
+        if self._model.replay_buffer is not self._reader.buffer:
+            self._reader = BufferReader(self._model.replay_buffer, self._position)
+            self._expected = None
+            self.start()
+        if self._expected is not None:
+            self._reader.check_latest(self._expected)
+            self._reader.needs_checking, self._expected = False, None
+        self._watch.offer(self._reader.fetch, *self._reader.new_numbers(self._is_storing))
+        self._is_storing = False
 
-    def _read_now(self) -> None:
-        self.catch_up()
-        self._monitor.read_offers()
-        self._steps_to_read = max(1, self._reader.spare_slots // 2)
+
+def feed_for(model: Any, watch: Watch, settings: Settings, position: ReadingPosition) -> Feed:
+    if settings.eval_set is not None:
+        return Feed(model, watch)
+    if isinstance(model, OffPolicyAlgorithm):
+        return ReplayFeed(model, watch, position)
+    return RolloutFeed(model, watch)

@@ -1,4 +1,4 @@
-"""`VecNormalize` drifts, so rows are kept raw and normalised as of each update."""
+"""`VecNormalize` drifts, so transitions are kept raw and normalised as of each update."""
 
 import copy
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ class FrozenNormalisation:
         if observations:
             self._wrapper.obs_rms = copy.deepcopy(wrapper.obs_rms)
 
-    def __call__(self, rows: Transitions) -> Transitions:
-        return rows.replace(
-            observations=self._wrapper.normalize_obs(rows.observations),
-            next_observations=self._wrapper.normalize_obs(rows.next_observations),
-            rewards=self._wrapper.normalize_reward(rows.rewards),
+    def __call__(self, raw: Transitions) -> Transitions:
+        return raw.replace(
+            observations=self._wrapper.normalize_obs(raw.observations),
+            next_observations=self._wrapper.normalize_obs(raw.next_observations),
+            rewards=self._wrapper.normalize_reward(raw.rewards),
         )
 
 

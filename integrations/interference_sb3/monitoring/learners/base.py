@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from interference_monitor import InterferenceMonitor, Learner, Normaliser, StepHooks, Steppable
+from interference_monitor import Learner, Normaliser, StepHooks, Steppable, Watch
 from interference_sb3.monitoring.normalisation import NormalisationTracker
 
 
@@ -37,7 +37,7 @@ class ModelLearner(Learner):
         """A value that changes when the target does. By default it does for every update."""
         return object()
 
-    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+    def further_hooks(self, watch: Watch) -> list[StepHooks]:
         """Hooks on the model's other optimizers."""
         return []
 

@@ -1,12 +1,13 @@
 """The off-policy actor-critics: TD3, DDPG, SAC, TQC and CrossQ."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from interference_monitor import Batch, InterferenceMonitor, Outputs, StepHooks, Steppable, Workload
+from interference_monitor import Batch, Outputs, StepHooks, Steppable, Watch, Workload
 from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
 
 _LEAST_ENTROPY = -3.0
@@ -34,11 +35,13 @@ class CriticLearner(ModelLearner):
         outputs: Outputs = network(batch.observations, batch.actions)
         return outputs
 
-    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
+    def further_hooks(self, watch: Watch) -> list[StepHooks]:
         # Only the actor's step moves a shared extractor, which would otherwise read a false zero.
         if set(self.model.actor.parameters()).isdisjoint(self.network.parameters()):
             return []
-        return [StepHooks(self.model.actor.optimizer, after=monitor.extend_update)]
+        return [
+            StepHooks(self.model.actor.optimizer, after=partial(watch.guard, watch.extend_update))
+        ]
 
 
 class TD3Learner(CriticLearner):
@@ -80,11 +83,12 @@ class SACLearner(CriticLearner):
         scale = float(target.log_alpha.exp()) * math.prod(self.model.action_space.shape)
         return _LEAST_ENTROPY * scale, math.log(2) * scale
 
-    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
-        hooks = super().further_hooks(monitor)
+    def further_hooks(self, watch: Watch) -> list[StepHooks]:
+        hooks = super().further_hooks(watch)
         if self.model.ent_coef_optimizer is not None:
             # The target uses alpha as it was before its own step, which precedes the critic's.
-            hooks.append(StepHooks(self.model.ent_coef_optimizer, before=self._copy_alpha))
+            copy_alpha = partial(watch.guard, self._copy_alpha)
+            hooks.append(StepHooks(self.model.ent_coef_optimizer, before=copy_alpha))
         return hooks
 
     def _track_alpha(self, log_alpha: torch.Tensor | None) -> None:
@@ -129,5 +133,5 @@ class CrossQLearner(SACLearner):
         if model.log_ent_coef is not None:
             self.target.log_alpha = model.log_ent_coef
 
-    def further_hooks(self, monitor: InterferenceMonitor) -> list[StepHooks]:
-        return CriticLearner.further_hooks(self, monitor)
+    def further_hooks(self, watch: Watch) -> list[StepHooks]:
+        return CriticLearner.further_hooks(self, watch)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from interference_monitor import Batch, Outputs, QLearner, Steppable, Workload
+from interference_monitor import Batch, Outputs, QLearner, Steppable, Workload, map_observations
 from interference_monitor.learning import Joint, OnlineAware
 from interference_sb3 import internals
 from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
@@ -81,11 +81,10 @@ class APILearner(StagedLearner):
         self.description = "r + gamma * Q(s', a') - Q(s, a), a' greedy under the frozen network"
 
     def forward(self, network: Any, batch: Batch) -> Outputs:
-        now, following = batch.observations, batch.next_observations
-        if isinstance(now, dict) and isinstance(following, dict):
-            outputs: Outputs = network({key: torch.cat([now[key], following[key]]) for key in now})
-        else:
-            outputs = network(torch.cat([now, following]))  # type: ignore[list-item]
+        both = map_observations(
+            lambda *parts: torch.cat(parts), batch.observations, batch.next_observations
+        )
+        outputs: Outputs = network(both)
         return outputs
 
     def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:

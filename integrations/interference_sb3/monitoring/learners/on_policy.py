@@ -21,7 +21,7 @@ class ValueLearner(ModelLearner):
         self.network = model.policy
         self._frozen = Replica(model.policy)
         self.target = self._frozen.module
-        self._rollouts = 0
+        self._rollout = object()
         rollout = model.n_steps * model.n_envs
         batch_size = min(getattr(model, "batch_size", rollout), rollout)
         epochs = getattr(model, "n_epochs", getattr(model, "n_critic_updates", 1))
@@ -45,7 +45,7 @@ class ValueLearner(ModelLearner):
             return None
 
     def iteration(self) -> Hashable:
-        return id(self), self._rollouts
+        return self._rollout
 
     def on_rollout_end(self) -> None:
         if self._frozen.is_outdated():
@@ -53,7 +53,7 @@ class ValueLearner(ModelLearner):
             self.target = self._frozen.module
         self._frozen.load_live()
         self._frozen.follow_attributes()
-        self._rollouts += 1
+        self._rollout = object()
 
 
 class TRPOLearner(ValueLearner):

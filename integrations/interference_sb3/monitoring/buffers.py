@@ -1,0 +1,105 @@
+"""Transitions from a replay buffer's arrays. Its `sample` would draw from the global generator."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from interference_monitor import Transitions, map_observations
+from interference_sb3 import internals
+
+_FIX = "Pass an `eval_set`, which needs no buffer."
+
+
+@dataclass
+class ReadingPosition:
+    """Slots are numbered in the order in which they were written, and transitions slot by slot."""
+
+    buffer: Callable[[], object] = field(default=lambda: None)
+    """A weak reference."""
+    written: int = 0
+    reported: int = 0
+
+
+class BufferReader:
+    """Refuses a buffer whose arrays may not hold what the model trains on."""
+
+    def __init__(self, buffer: Any, position: ReadingPosition) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise ValueError(
+                f"The replay buffer, a {type(buffer).__name__}, cannot be read. "
+                "Use a subclass of SB3's ReplayBuffer, or pass an `eval_set`."
+            )
+        if method := internals.own_way_of_reading(buffer):
+            raise ValueError(
+                f"{type(buffer).__name__} has its own {method}(), so its arrays may not hold what "
+                f"the model trains on. {_FIX}"
+            )
+        self.buffer: Any = buffer
+        self._position, self._steps = position, getattr(buffer, "n_steps", 1)
+        # With both methods its own, nothing ties a subclass to its parent's arrays.
+        self.needs_checking = all(internals.overrides(buffer, name) for name in ("add", "sample"))
+        if buffer.buffer_size < self._steps + buffer.optimize_memory_usage:
+            raise ValueError(
+                f"The replay buffer holds only {buffer.buffer_size} steps of each environment, "
+                "which is less than one transition. Raise `buffer_size`."
+            )
+        self.steps_between_reads = max(1, (buffer.buffer_size - self._steps - 2) // 2)
+        self.is_new = position.buffer() is not buffer
+        if self.is_new:
+            position.buffer = weakref.ref(buffer)
+            position.written = buffer.pos + buffer.full * buffer.buffer_size
+            # Saving memory, a full buffer's oldest observation is already overwritten.
+            position.reported = (buffer.pos + buffer.optimize_memory_usage) * buffer.full
+
+    def new_numbers(self, has_stored: bool) -> tuple[int, int]:
+        """Of the transitions that became complete since the last call.
+
+        :param has_stored: whether a step was stored since. A buffer of one slot cannot tell.
+        """
+        buffer, position = self.buffer, self._position
+        if buffer.pos < position.written and not buffer.full:  # The user emptied it.
+            position.written = position.reported = 0
+        size = buffer.buffer_size
+        position.written += (buffer.pos - position.written) % size if size > 1 else has_stored
+        start = position.reported
+        position.reported = max(start, position.written - (self._steps - 1))
+        return start * buffer.n_envs, position.reported * buffer.n_envs
+
+    def check_latest(self, observations: Any) -> None:
+        """Raise unless the slot written last holds `observations`."""
+
+        def check(array: np.ndarray, seen: np.ndarray) -> None:
+            stored = array[self.buffer.pos - 1]
+            is_same = stored.dtype.kind in "biuf" and stored.size == seen.size
+            if not (is_same and np.allclose(stored.ravel(), seen.ravel(), 1e-3, 1e-7, True)):
+                name = type(self.buffer).__name__
+                raise ValueError(f"{name} does not store steps as ReplayBuffer does. {_FIX}")
+
+        map_observations(check, self.buffer.observations, observations)
+
+    def fetch(self, numbers: np.ndarray) -> Transitions:
+        buffer = self.buffer
+        slots, envs = np.divmod(numbers, buffer.n_envs)
+        slots %= buffer.buffer_size
+        rewards, last, steps = buffer.rewards[slots, envs], slots, None
+        if self._steps > 1:
+            ahead = (slots[:, None] + np.arange(self._steps)) % buffer.buffer_size, envs[:, None]
+            ends = (buffer.dones[ahead] + buffer.timeouts[ahead]) > 0
+            steps = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, self._steps)
+            rewards, last = buffer.rewards[ahead], (slots + steps - 1) % buffer.buffer_size
+        if buffer.optimize_memory_usage:
+            following = buffer.observations[(last + 1) % buffer.buffer_size, envs]
+        else:
+            following = map_observations(lambda array: array[last, envs], buffer.next_observations)
+        return Transitions(
+            map_observations(lambda array: array[slots, envs], buffer.observations),
+            buffer.actions[slots, envs],
+            rewards,
+            following,
+            buffer.dones[last, envs] * (1 - buffer.timeouts[last, envs]),
+            steps,
+        )

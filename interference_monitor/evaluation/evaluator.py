@@ -1,0 +1,222 @@
+"""From saved weights and a probe to the accuracy change of each update."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from interference_monitor.evaluation.blocks import partition
+from interference_monitor.evaluation.changes import Measurements, measurements_from
+from interference_monitor.evaluation.companions import Companions, error_split
+from interference_monitor.evaluation.isolation import Isolation
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.snapshots import snapshot_bytes, snapshots_for
+from interference_monitor.evaluation.tracing import trace
+from interference_monitor.evaluation.values import ValuePasses
+from interference_monitor.sampling import budget
+from interference_monitor.sampling.chooser import Feedback
+from interference_monitor.sampling.probe import Probe, Scores
+from interference_monitor.sampling.schedule import Update
+from interference_monitor.settings import Settings
+from interference_monitor.td import Batch, Learner
+from interference_monitor.transitions import Transitions
+
+_SCORED_SPAN = 4
+_MAX_PASS_SIZE, _MAX_PASS_BYTES = 4096, 2_000_000
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Updates whose snapshots are complete, and what each has in common with the one before."""
+
+    updates: Sequence[Update]
+    same_start: np.ndarray
+    same_target: np.ndarray
+
+    @property
+    def target_moved(self) -> bool:
+        """Whether the target changed between two updates of one iteration."""
+        iterations = [update.iteration for update in self.updates]
+        return bool((~self.same_target[1:] & (np.diff(iterations) == 0)).any())
+
+
+class Evaluator:
+    """Holds the private copies and snapshots of one learner, and refuses an unfit one.
+
+    :param example: a real transition, as the networks take it.
+    """
+
+    def __init__(self, learner: Learner, settings: Settings, example: Transitions) -> None:
+        self._learner, self._settings = learner, settings
+        network, target = self._network, self._target = (
+            Replica(learner.network),
+            Replica(learner.target),
+        )
+        self._like = next(tensor for tensor in network.tensors if tensor.is_floating_point())
+        self._pass_size = max(1, min(_MAX_PASS_SIZE, _MAX_PASS_BYTES // example.nbytes))
+        length = budget.queue_length(settings, example.nbytes, snapshot_bytes(network, target))
+        self.snapshots = snapshots_for(network, target, length)
+        batch = Batch.of(example[np.zeros(2, dtype=int)], learner.gamma, self._like)
+        self._isolation = Isolation(learner, network, target, batch)
+        with self._isolation.passes():
+            structure = trace(partial(learner.forward, network.module, batch), network.tensors)
+            self.blocks = partition(settings.blocks, network, structure)
+            self._values = ValuePasses(learner, network, structure, self.blocks)
+            self._companions = Companions(learner, network, self.snapshots, structure)
+            self.sizes = self._sizes(batch, example.nbytes)
+
+    def is_outdated(self) -> bool:
+        return self._network.is_outdated() or self._target.is_outdated()
+
+    def load(self, updates: Sequence[Update], noise_seed: int) -> Saved:
+        """Get ready to score and measure `updates`, whose weights are in `snapshots`."""
+        self._network.follow_attributes()
+        self._target.follow_attributes()
+        self._isolation.seed(noise_seed)
+        late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
+        return Saved(updates, *self.snapshots.finish(len(updates), late_tensors))
+
+    def score(self, saved: Saved, transitions: Transitions) -> Scores:
+        """TD errors and changes of value around the middle of the saved updates."""
+        count = len(saved.updates)
+        middle = count // 2
+        ends = [max(middle - _SCORED_SPAN, 0), min(middle + _SCORED_SPAN, count - 1)]
+        parts = []
+        with self._isolation.passes():
+            for batch in self._batches(transitions, saved.updates[middle]):
+                values = self._values.values(batch, self.snapshots.after, ends)
+                frozen = self._learner.freeze(self._target_of(saved, middle), batch)
+                parts.append(self._learner.errors(values, frozen).mean(dim=2))
+        before, after = _join(parts, dim=1).cpu().double().numpy()
+        return Scores((before + after) / 2, before - after)
+
+    def measure(
+        self, saved: Saved, probe: Probe, with_companions: bool
+    ) -> tuple[Measurements, Feedback]:
+        """Evaluate each update block by block on `probe`, and average over its transitions."""
+        signals: dict[str, float] = {}
+        with self._isolation.passes():
+            values, frozen, misses = self._evaluate(saved, probe.transitions)
+            errors = self._learner.errors(values, frozen)
+            if with_companions and self._settings.companions:
+                signals |= self._signals(saved, probe, errors[0])
+            if self._settings.gradient_alignment:
+                signals |= self._alignment(saved, probe)
+        measured, changes = measurements_from(saved.updates, probe, errors, values, signals)
+        middle = errors[0, len(saved.updates) // 2].mean(dim=1).numpy()
+        return measured, Feedback(middle, changes, misses)
+
+    def _evaluate(
+        self, saved: Saved, transitions: Transitions
+    ) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
+        """Values (1 + blocks, updates, transitions, critics), frozen parts, and misses."""
+        values, frozen = [], []
+        misses = np.column_stack(
+            [~saved.same_start, ~saved.same_target, [False] * len(saved.updates)]
+        )
+        first = 0
+        for _, alike in groupby(saved.updates, key=lambda u: (u.gamma, u.normaliser)):
+            span = range(first, first + len(list(alike)))
+            if saved.same_start[first]:  # New inputs need the start's values anew, so its weights.
+                self.snapshots.before.bytes[first] = self.snapshots.start_of(first)
+            misses[first] = True
+            new_start, new_target = ([t for t in span if misses[t, kind]] for kind in (0, 1))
+            parts = [
+                (self._staged(batch, span, new_start), self._frozen(saved, batch, span, new_target))
+                for batch in self._batches(transitions, saved.updates[first])
+            ]
+            values.append(_join([part[0] for part in parts], dim=2))
+            frozen.append(_join([part[1] for part in parts], dim=1))
+            first = span.stop
+        successive = np.diff([update.number for update in saved.updates]) == 1
+        joined = _join(values, dim=1).cpu().double(), _join(frozen, dim=0).cpu().double()
+        return *joined, misses[1:][successive]
+
+    def _staged(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
+        before, after = self.snapshots.before, self.snapshots.after
+        staged = self._values.staged_values(batch, before, after, span)
+        # Where nothing moved in between, the last update's end is this one's start.
+        start = staged[-1].roll(1, dims=0)
+        start[[t - span.start for t in new_start]] = self._values.values(batch, before, new_start)
+        return torch.cat([start[None], staged])
+
+    def _frozen(self, saved: Saved, batch: Batch, span: range, new: list[int]) -> torch.Tensor:
+        distinct = [self._learner.freeze(self._target_of(saved, place), batch) for place in new]
+        if len(distinct) == 1:
+            return distinct[0].expand(len(span), -1, -1)
+        return torch.stack(distinct)[np.searchsorted(new, span, side="right") - 1]
+
+    def _target_of(self, saved: Saved, place: int) -> torch.nn.Module:
+        while saved.same_target[place]:  # An unchanged target may not have been saved again.
+            place -= 1
+        self._target.state.copy_(self.snapshots.target.bytes[place])
+        return self._target.module
+
+    def _signals(self, saved: Saved, probe: Probe, errors: torch.Tensor) -> dict[str, float]:
+        """The companions of the saved updates, whose TD errors are `errors`."""
+        count, last, companions = len(saved.updates), saved.updates[-1], self._companions
+        batches = self._weighted_batches(probe, last)
+        signals = error_split(errors, probe) | companions.network_signals(count, batches)
+        if not errors[-1].isfinite().all():
+            signals.pop("policy_churn", None)  # The argmax of NaN never changes.
+        if probe.reservoir is not None:  # Another task's rewards would say nothing of this Q.
+            target = self._target_of(saved, count - 1)
+            signals |= companions.value_bounds(probe.reservoir.transitions, last, target)
+        return signals
+
+    def _alignment(self, saved: Saved, probe: Probe) -> dict[str, float]:
+        products = [
+            self._companions.alignment(
+                place, self._target_of(saved, place), self._weighted_batches(probe, update)
+            )
+            for place, update in enumerate(saved.updates)
+        ]
+        change, cosine = np.mean(products, axis=0)
+        return {"first_order_change": change, "gradient_cosine": cosine}
+
+    def _weighted_batches(self, probe: Probe, update: Update) -> list[tuple[Batch, torch.Tensor]]:
+        weights = (probe.weights[:, 0] / probe.weights[:, 0].sum()).to(self._like)
+        batches = self._batches(probe.transitions, update)
+        return list(zip(batches, weights.split(self._pass_size), strict=True))
+
+    def _batches(self, transitions: Transitions, update: Update) -> Iterator[Batch]:
+        size = self._pass_size
+        for first in range(0, len(transitions), size):
+            part = transitions if len(transitions) <= size else transitions[first : first + size]
+            part = update.normaliser(part) if update.normaliser else part
+            yield Batch.of(part, update.gamma, self._like)
+
+    def _sizes(self, batch: Batch, transition_bytes: int) -> budget.Sizes:
+        def flops_each(function: Callable[..., Any], *args: Any) -> float:
+            """Of matrix products, convolutions and tanh, which rivals them in a narrow network."""
+            tanh = dict.fromkeys((torch.ops.aten.tanh, torch.ops.aten.tanh_), _tanh_flops)
+            with FlopCounterMode(display=False, custom_mapping=tanh) as counter:
+                function(*args)
+            return int(counter.get_total_flops()) / len(batch.returns)
+
+        before, after = self.snapshots.before, self.snapshots.after
+        self.snapshots.save_start(0)
+        self.snapshots.save_end(0)
+        return budget.Sizes(
+            flops_each(self._values.values, batch, after, range(1)),
+            flops_each(self._values.staged_values, batch, before, after, range(1)),
+            flops_each(self._learner.freeze, self._target.module, batch),
+            self._values.body_passes,
+            self._network.nbytes,
+            self._target.nbytes,
+            transition_bytes,
+            self._learner.workload,
+        )
+
+
+def _tanh_flops(shape: torch.Size, **_: Any) -> int:
+    return budget.Costs.TANH_FLOPS * shape.numel()
+
+
+def _join(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=dim)

@@ -1,0 +1,143 @@
+"""Keeps the monitor's passes apart from training: its layers, precision and compiled code."""
+
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from interference_monitor.evaluation.replica import Replica
+from interference_monitor.evaluation.tracing import tensors_in
+from interference_monitor.randomness import OwnNoise, draws_global_numbers
+from interference_monitor.td import Batch, Learner, join_outputs
+
+# Torch has these switches only for the whole process. Two threads that each set and restored one
+# would leave it set.
+_SWITCHES = threading.RLock()
+
+_NOISY_VALUE = (
+    "The value network draws random numbers even in evaluation mode, so its noise would read as "
+    "interference. Draw noise only if `self.training`."
+)
+_NOISY_TARGET = (
+    "The target or the actor draws random numbers in a way that would shift training's. Draw them "
+    "with torch's own samplers, such as `torch.randn`, or only if `self.training`."
+)
+_SHARED = (
+    "A copy of the network still reaches the live layers, through a lambda, a closure or a global. "
+    "Call layers through `self`, in a method."
+)
+
+
+class Isolation:
+    """Runs the copies once, to see what their passes need and to refuse those that leak."""
+
+    def __init__(self, learner: Learner, network: Replica, target: Replica, batch: Batch) -> None:
+        self._device, self._noise = network.device, OwnNoise()
+
+        def values() -> torch.Tensor:
+            return join_outputs(learner.forward(network.module, batch))
+
+        def targets_and_actions() -> None:
+            with self._noise:
+                learner.freeze(target.module, batch)
+                learner.greedy_actions(network.module, batch)
+
+        with torch.no_grad(), _eager():
+            with _Inspection([*network.live_tensors(), *target.live_tensors()]) as inspection:
+                first = values()
+                targets_and_actions()
+            is_steady = torch.allclose(first, values(), rtol=1e-4, atol=1e-6, equal_nan=True)
+            if not is_steady or draws_global_numbers(values, self._device):
+                raise ValueError(_NOISY_VALUE)
+            if draws_global_numbers(targets_and_actions, self._device):
+                raise ValueError(_NOISY_TARGET)
+        self._calls_compiled_code = inspection.saw_compiled_code
+
+    def seed(self, seed: int) -> None:
+        """Of the noise in targets."""
+        self._noise.seed(seed)
+
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            _enter_full_precision(stack, self._device)
+            if self._calls_compiled_code:
+                stack.enter_context(_eager())
+            if self._noise.was_drawn:
+                stack.enter_context(self._noise)
+            yield
+
+
+class _ReachedLiveTensor(BaseException):
+    """Not an `Exception`, so that no handler inside a network's `forward` catches it."""
+
+
+class _Inspection(TorchFunctionMode):
+    """Stops a pass before it touches a live tensor, and sees whether it calls compiled code."""
+
+    def __init__(self, live: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._live = set(map(id, live))
+        self._callers = {frame for frame, _ in traceback.walk_stack(None)}
+        self.saw_compiled_code = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self._live.isdisjoint(map(id, tensors_in((args, tuple(kwargs.values()))))):
+            raise _ReachedLiveTensor
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame in self._callers:
+                break
+            self.saw_compiled_code |= frame.f_globals.get("__package__") == "torch._dynamo"
+        return func(*args, **kwargs)
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
+        self._callers.clear()
+        if kind is _ReachedLiveTensor:
+            raise ValueError(_SHARED) from None
+        if isinstance(error, Exception) and not isinstance(error, ValueError | MemoryError):
+            raise ValueError(
+                f"A copy of the network fails in evaluation mode on a real observation: {error!r}."
+            ) from error
+
+
+@contextmanager
+def _eager() -> Iterator[None]:
+    """Our batches would make `torch.compile` compile anew, and so change training's kernels."""
+    with _SWITCHES, torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def _enter_full_precision(stack: ExitStack, device: torch.device) -> None:
+    """TF32, the default for convolutions on a GPU, rounds by as much as an update changes."""
+    if torch.is_autocast_enabled(device.type):
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+    stack.enter_context(_SWITCHES)
+    backends: Any = torch.backends
+    cpu, gpu, on_cpu = backends.mkldnn, backends.cudnn, device.type == "cpu"
+    if not hasattr(backends, "fp32_precision"):  # Before torch 2.9, which forbids mixing the ways.
+        if (before := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+        if gpu.allow_tf32 and not on_cpu:
+            stack.callback(setattr, gpu, "allow_tf32", True)
+            gpu.allow_tf32 = False
+        return
+    kinds = (cpu.matmul, cpu.conv, cpu.rnn) if on_cpu else (backends.cuda.matmul, gpu.conv, gpu.rnn)
+    if all(kind.fp32_precision in ("ieee", "none") for kind in kinds):
+        return
+    # A switch that was never set shows its parent's value, and writing that back would pin it.
+    # From the top down, only one that was set still differs.
+    for level in (backends, cpu if on_cpu else gpu, *kinds):
+        if (before := level.fp32_precision) != "ieee":
+            stack.callback(setattr, level, "fp32_precision", before)
+            level.fp32_precision = "ieee"

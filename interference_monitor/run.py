@@ -1,0 +1,56 @@
+"""What lasts from one stretch of training to the next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from interference_monitor.diagnosis import Summary, summarise
+from interference_monitor.results.history import History
+from interference_monitor.results.windows import Windows
+from interference_monitor.sampling.chooser import Chooser
+from interference_monitor.sampling.reservoir import Reservoir
+from interference_monitor.settings import Settings
+from interference_monitor.transitions import Transitions
+
+
+@dataclass(slots=True)
+class Progress:
+    """Only the current `Watch` writes these."""
+
+    timestep: int = 0
+    updates: int = 0
+    iteration: int = 0
+    iteration_start: int = 0
+    """The updates before this iteration."""
+    longest_iteration: int = 0
+    target_moves_unmarked: bool = False
+    monitor_seconds: float = 0.0
+    training_seconds: float = 0.0
+
+
+class Run:
+    """One model's past and results. It holds neither the model nor copies of its networks."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.noise_rng, self._reservoir_rng, *rngs = np.random.default_rng(settings.seed).spawn(4)
+        self.reservoir = Reservoir(settings.reservoir_size, self._reservoir_rng)
+        self.chooser = Chooser(settings, *rngs)
+        self.progress = Progress()
+        self.history = History()
+        self.windows = Windows(self.history)
+        self.greedy: History | None = None
+        """Evaluations of the greedy policy, if somebody makes them."""
+
+    def empty_reservoir(self) -> None:
+        self.reservoir = Reservoir(self.settings.reservoir_size, self._reservoir_rng)
+
+    def summary(self) -> Summary:
+        return summarise(self.history, self.greedy)
+
+    def transitions(self) -> Transitions:
+        """A copy of the reservoir."""
+        if self.settings.eval_set is not None:
+            raise ValueError("A monitor with an `eval_set` keeps no transitions.")
+        self.reservoir.settle()
+        return self.reservoir.transitions.map(np.copy)

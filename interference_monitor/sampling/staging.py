@@ -1,0 +1,68 @@
+"""Steps that are observed one by one, on their way to the reservoir."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from interference_monitor.transitions import Transitions, map_observations
+
+_MAX_STEPS = 1024
+_MAX_BYTES = 8_000_000
+
+
+class StagedSteps:
+    """Appending to a list is far cheaper than adding each step to the reservoir's arrays."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Any, ...]] = []
+        self._limit = _MAX_STEPS
+        self._shapes: list[Any] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._steps) >= self._limit
+
+    def add(self, *step: Any) -> int:
+        """Copy one transition, or one from each environment, and return how many that was."""
+        step = tuple(
+            [field.copy() if type(field) is np.ndarray else _copy(field) for field in step]
+        )
+        if step[2].ndim == 0:
+            step = tuple(map_observations(lambda array: array[None], field) for field in step)
+        shapes = [map_observations(_shape_of_one, field) for field in step]
+        if shapes != self._shapes or len(step[2]) != len(step[4]):
+            self._check(step, shapes)
+        self._steps.append(step)
+        return len(step[2])
+
+    def take(self) -> Transitions | None:
+        """All that was added since the last call."""
+        steps, self._steps = self._steps, []
+        if not steps:
+            return None
+        return Transitions(*(map_observations(_join, *field) for field in zip(*steps, strict=True)))
+
+    def _check(self, step: tuple[Any, ...], shapes: list[Any]) -> None:
+        """A bad step is refused now, and not a thousand steps later when it is stored."""
+        step_bytes = max(1, Transitions(*step).nbytes)
+        if self._shapes:
+            raise ValueError(
+                f"This step has the shapes {shapes}, but the first had {self._shapes}."
+            )
+        self._shapes = shapes
+        self._limit = max(1, min(_MAX_STEPS, _MAX_BYTES // step_bytes))
+
+
+def _shape_of_one(array: np.ndarray) -> tuple[int, ...]:
+    return array.shape[1:]
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return map_observations(_copy, value)
+    return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+
+
+def _join(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts)
