@@ -1,4 +1,4 @@
-"""The tables and plots of docs/claims.md, from the studies' tables in docs/results/."""
+"""The tables and plots of docs/evidence/claims.md, from the studies' tables in results/ there."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from benchmarks import tables
 from interference_monitor.studies import mean, rank_correlation
 
-DOCS = Path(__file__).parent.parent / "docs"
+EVIDENCE = Path(__file__).parent.parent / "docs" / "evidence"
 WIDTH = "policy_kwargs.net_arch"
 METHODS = ["FQI", "API-ORL", "API-SRNN", "API-OML", "API-OnlineAware", "DQN"]
 
@@ -28,7 +28,7 @@ def run(_workloads: list[str], _scale: float) -> None:
 
 
 def _read(name: str) -> pd.DataFrame:
-    runs = pd.read_csv(DOCS / "results" / f"{name}.csv")
+    runs = pd.read_csv(EVIDENCE / "results" / f"{name}.csv")
     hours = runs["cpu_seconds"].sum() / 3_600
     print(f"\n{name}: {runs['status'].value_counts().to_dict()}, {hours:.2f} core-hours")
     return runs
@@ -60,7 +60,7 @@ def _save(figure: Figure, name: str) -> None:
             if side.get_scale() == "log":
                 side.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
                 side.set_minor_formatter(NullFormatter())
-    figure.savefig(DOCS / "images" / f"{name}.png", dpi=90)
+    figure.savefig(EVIDENCE / "images" / f"{name}.png", dpi=90)
 
 
 def _correlation(runs: pd.DataFrame) -> None:

@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import tables
-from benchmarks.claims import DOCS
+from benchmarks.claims import EVIDENCE
 from interference_monitor import measures
 from interference_sb3 import API, InterferenceCallback
 
@@ -50,7 +50,7 @@ def run(_workloads: list[str], scale: float) -> None:
         axis.set(title=f"Mean change {title}", xlabel="Accuracy change", ylabel="Transitions")
         axis.spines[["top", "right"]].set_visible(False)
     axis.legend()
-    figure.savefig(DOCS / "images" / "pointwise.png", dpi=90)
+    figure.savefig(EVIDENCE / "images" / "pointwise.png", dpi=90)
 
 
 @torch.no_grad()
