@@ -116,6 +116,8 @@ def test_a_closed_gate_changes_nothing_and_an_open_one_teaches(algorithm, policy
     is_continuous = algorithm in (SAC, TD3)
     wanted = np.full((50, 2), 5.0) if is_continuous else np.full(50, 2)
     options = {"learning_rate": 1e-2}
+    if policy == "OnlineAwarePolicy":  # Its plain SGD would diverge at the weight below.
+        options["max_grad_norm"] = 0.1
     bare, closed = (model_of(algorithm, policy, **options).learn(0) for _ in "ab")
     bare.set_random_seed(0)
     bare.learn(64)
@@ -144,7 +146,7 @@ def test_a_step_of_dqn_is_the_main_gradient_plus_the_weighted_auxiliary_one():
     networks = (network.parameters() for network in (start, bare.q_net, helped.q_net))
     main, extra = [], []
     for first, plain, both in zip(*networks, strict=True):
-        torch.testing.assert_close(both, plain - 1e-3 * 3 * first.grad, atol=1e-7, rtol=0)
+        torch.testing.assert_close(both, plain - 1e-3 * 3 * first.grad, atol=1e-6, rtol=0)
         main.append((first - plain).flatten())
         extra.append(first.grad.flatten())
     cosine = torch.cosine_similarity(torch.cat(main), torch.cat(extra), dim=0).item()

@@ -187,7 +187,7 @@ def test_balancing_gives_a_rare_action_its_share():
     rows, actions = np.zeros((400, 3)), (np.arange(400) % 10 == 0).astype(int)
     for balanced, share in ((False, 0.1), (True, 0.5)):
         model = small(PPO, Noise())
-        pretrain(model, (rows, actions), balanced=balanced, validation=0, **QUICK)
+        pretrain(model, (rows, actions), balanced=balanced, validation=0, batch_size=2_000, **QUICK)
         chances = model.policy.get_distribution(torch.zeros(1, 3)).distribution.probs
         assert chances[0, 1].item() == pytest.approx(share, abs=0.08)
 
