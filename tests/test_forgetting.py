@@ -175,7 +175,7 @@ def test_without_a_trail_the_record_opens_and_forgetting_counts_anew(damage, tmp
 
 
 @pytest.mark.parametrize("error", [MemoryError, OSError, ValueError])
-def test_a_failing_evaluation_is_left_out_and_training_is_unchanged(error, caplog):
+def test_a_failing_evaluation_is_left_out_and_training_is_unchanged(error):
     class Failing(gymnasium.Wrapper):
         resets = 0
 
@@ -191,11 +191,12 @@ def test_a_failing_evaluation_is_left_out_and_training_is_unchanged(error, caplo
 
     expected = fingerprint(small().learn(80))
     callback = ForgettingCallback(Failing(cartpole()), eval_freq=20, n_eval_episodes=1)
-    assert fingerprint(small().learn(80, callback)) == expected
+    with pytest.warns(RuntimeWarning, match="timestep 40 failed") as warned:
+        assert fingerprint(small().learn(80, callback)) == expected
     assert list(callback.history.evaluations["timestep"]) == [20, 80]
-    (note,), (logged,) = callback.history.info.notes, caplog.messages
-    assert "timestep 40 failed" in note
-    assert note in logged
+    assert [f"forgetting: {note}" for note in callback.history.info.notes] == [
+        str(warning.message) for warning in warned if warning.category is RuntimeWarning
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

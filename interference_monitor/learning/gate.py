@@ -28,6 +28,7 @@ class CosineGate:
     :param smoothing: judge by a moving average of the cosine that keeps this much of its past.
     :param weight: multiplies the auxiliary gradient on the shared parameters.
     :param max_norm: clip that gradient to this, before the weight.
+    :param is_relative: in place of clipping, give it the main gradient's length.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class CosineGate:
         smoothing: float = 0.0,
         weight: float = 1.0,
         max_norm: float = math.inf,
+        is_relative: bool = False,
     ) -> None:
         if mode not in get_args(GateMode):
             raise ValueError(f"The gate must be one of {get_args(GateMode)}, but is {mode!r}.")
@@ -50,7 +52,7 @@ class CosineGate:
             raise ValueError(f"`weight` must be above 0, but is {weight!r}.")
         self.shared = list(dict.fromkeys(shared))
         self.mode, self.threshold, self.smoothing = mode, threshold, smoothing
-        self.weight, self.max_norm = weight, max_norm
+        self.weight, self.max_norm, self.is_relative = weight, max_norm, is_relative
         self.cosine: float | None = None
         """Of the latest step. None if a gradient was zero or not finite."""
         self.factor = 0.0
@@ -89,17 +91,23 @@ class CosineGate:
                     auxiliary.append(extra)
                 elif extra is not None and parameter not in staged:
                     own.append((parameter, extra))
-        self.cosine, norm = _cosine_and_norm(main, auxiliary) if main else (None, 0.0)
+        self.cosine, *norms = _cosine_and_norms(main, auxiliary) if main else (None, 0.0, 0.0)
         self.factor = self._factor(self.cosine) if main else 0.0
-        scale = self.factor * self.weight * (self.max_norm / norm if norm > self.max_norm else 1)
+        scale = self.factor * self.weight * self._rescaling(*norms)
 
         def apply() -> None:
             if scale:
-                torch._foreach_add_(main, auxiliary, alpha=scale)
+                for gradient, extra in zip(main, auxiliary, strict=True):
+                    gradient.add_(extra, alpha=scale)
             for parameter, extra in own:
                 parameter.grad = extra if parameter.grad is None else parameter.grad + extra
 
         return apply
+
+    def _rescaling(self, main_norm: float, norm: float) -> float:
+        if self.is_relative:
+            return 0.0 if self.cosine is None else main_norm / norm
+        return self.max_norm / norm if norm > self.max_norm else 1.0
 
     def _factor(self, cosine: float | None) -> float:
         if self.mode == "always":
@@ -114,22 +122,17 @@ class CosineGate:
         return max(average, 0.0) if self.mode == "weighted" else 1.0
 
 
-def _cosine_and_norm(
+def _cosine_and_norms(
     main: list[torch.Tensor], auxiliary: list[torch.Tensor]
-) -> tuple[float | None, float]:
-    """The norm is the auxiliary gradient's."""
+) -> tuple[float | None, float, float]:
     pairs: list[tuple[torch.Tensor, ...]] = []
-    small = []
+    small: list[tuple[torch.Tensor, ...]] = []
     for first, second in zip(main, auxiliary, strict=True):
         if first.is_sparse or second.is_sparse:
             first, second = first.to_dense(), second.to_dense()
-        if first.numel() > _LARGE:
-            pairs.append((first.flatten(), second.flatten()))
-        else:
-            small.append((first, second))
+        (pairs if first.numel() > _LARGE else small).append((first.flatten(), second.flatten()))
     if small:
-        join = torch._C._nn.flatten_dense_tensors  # one call, where `cat` needs one for each view
-        pairs.append(tuple(join(list(parts)) for parts in zip(*small, strict=True)))
+        pairs.append(tuple(torch.cat(parts) for parts in zip(*small, strict=True)))
     product = main_squared = squared = 0.0
     for first, second in pairs:
         if first.itemsize < 4:
@@ -139,4 +142,4 @@ def _cosine_and_norm(
         squared += second.dot(second).item()
     lengths = math.sqrt(main_squared * squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if 0 < lengths < math.inf else None
-    return cosine, math.sqrt(squared)
+    return cosine, math.sqrt(main_squared), math.sqrt(squared)

@@ -61,6 +61,9 @@ class ForgettingLog:
             self._trail.add_evaluation(row)
         self._outputs.write_evaluation(row, points)
 
+    def announce_failure(self, text: str) -> None:
+        self._outputs.announce_failure(text)
+
     def _keep(self, evaluation: Evaluation) -> None:
         self._evaluations.append(evaluation)
         self.history.add_evaluation(evaluation)

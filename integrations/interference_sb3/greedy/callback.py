@@ -1,6 +1,5 @@
 """The callback that tracks the greedy policy's return, and its falls from the best."""
 
-import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +14,6 @@ from interference_sb3.greedy.marks import EpisodeMarks, folders_of_runs, marks_o
 from interference_sb3.greedy.rollouts import GreedyRollouts
 
 PAPER_EPISODES = 40
-
-_LOGGER = logging.getLogger("interference_monitor")
 
 _histories: "weakref.WeakKeyDictionary[Any, dict[str, History]]" = weakref.WeakKeyDictionary()
 
@@ -141,12 +138,11 @@ class ForgettingCallback(BaseCallback):
 
     @contextmanager
     def _training_goes_on(self, what: str) -> Iterator[None]:
-        """Reports the first failure through `logging`, which cannot be turned into an error."""
+        """Only the first failure is announced."""
         try:
             yield
         except Exception as error:
             if not self._has_failed:
                 note = f"{what} failed ({error!r}). Evaluations that fail are left out."
-                self.history.note(note)
-                _LOGGER.warning("%s: %s Training goes on.", self._name, note, exc_info=error)
+                self._log.announce_failure(f"{note} Training goes on.")
             self._has_failed = True

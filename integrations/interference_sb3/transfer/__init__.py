@@ -6,12 +6,14 @@ from interference_sb3.transfer.demonstrations import random_observations
 from interference_sb3.transfer.heat_maps import grad_cam, grad_cam_gif, grad_cam_image
 from interference_sb3.transfer.losses import DistillationLoss, ImitationLoss
 from interference_sb3.transfer.pretraining import pretrain
+from interference_sb3.transfer.rehearsal import RehearsalCallback
 
 __all__ = [
     "AuxiliaryBatch",
     "AuxiliaryLossCallback",
     "DistillationLoss",
     "ImitationLoss",
+    "RehearsalCallback",
     "copy_layers",
     "grad_cam",
     "grad_cam_gif",

@@ -103,7 +103,7 @@ class AuxiliaryLossCallback(BaseCallback):
     def _on_training_start(self) -> None:
         model: Any = self.model
         if self.parent is not None:
-            raise ValueError("Pass AuxiliaryLossCallback to `learn` itself, not to a callback.")
+            raise ValueError(f"Pass {type(self).__name__} to `learn` itself, not to a callback.")
         if hasattr(model, "cg_max_steps"):
             raise ValueError("TRPO's policy takes no gradient steps to add a loss to. Use PPO.")
         self._actor = actor_of(model)

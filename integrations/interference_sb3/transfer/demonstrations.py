@@ -1,5 +1,6 @@
 """Demonstrations from Minari or from arrays, checked against a model's spaces."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,8 +17,16 @@ from interference_sb3.environments import as_vector_env
 CHUNK_ROWS = 1_024
 
 
+def opened(source: Any) -> Any:
+    """A file of transitions is read. Any other text is the id of a dataset."""
+    path = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""
+    is_file = isinstance(source, os.PathLike) or path.endswith(".npz") or os.path.isfile(path)
+    return Transitions.load(path) if is_file else source
+
+
 def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
     """Observations, as they were given or mapped from disk, and actions."""
+    source = opened(source)
     if isinstance(source, Transitions):
         source = source.observations, source.actions
     if isinstance(source, tuple | list) and len(source) == 2:
@@ -28,8 +37,8 @@ def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
         observations, actions = _read_dataset(source, policy)
     else:
         raise TypeError(
-            "`demonstrations` must be a Minari dataset, its id, or a pair of observations and "
-            f"actions, but is a {type(source).__name__}."
+            "`demonstrations` must be a Minari dataset, its id, `Transitions`, their file, or "
+            f"a pair of observations and actions, but is a {type(source).__name__}."
         )
     _check("`demonstrations`", observations, policy)
     actions = layout.fit("`demonstrations`", "actions", actions, policy.action_space)
@@ -42,10 +51,25 @@ def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
     return observations, actions
 
 
-def load_observations(source: Any, policy: Any) -> Any:
-    if _is_dataset(source):
-        return _check("`unlabelled`", _read_dataset(source, None)[0], policy)
-    return _check("`unlabelled`", as_observations("unlabelled", source), policy)
+def load_observations(what: str, source: Any, policy: Any) -> Any:
+    """Bare observations, or those of anything that `load_demonstrations` takes."""
+    source = opened(source)
+    if isinstance(source, Transitions):
+        source = source.observations
+    elif _is_dataset(source):
+        source = _read_dataset(source, None)[0]
+    elif _is_pair(source, policy.observation_space):
+        source = source[0]
+    return _check(what, as_observations(what.strip("`"), source), policy)
+
+
+def _is_pair(source: Any, space: Any) -> bool:
+    """Observations and actions, and not two observations."""
+    if not (isinstance(source, tuple | list) and len(source) == 2):
+        return False
+    if isinstance(space, gymnasium.spaces.Dict):
+        return not isinstance(source[1], Mapping)
+    return bool(np.ndim(source[0]) > len(space.shape))
 
 
 def chunks(observations: Any) -> Iterator[Any]:

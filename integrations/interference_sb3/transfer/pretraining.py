@@ -33,7 +33,7 @@ def pretrain(
     actor.check_normaliser()
     observations, actions = load_demonstrations(demonstrations, actor.policy)
     if unlabelled is not None:
-        unlabelled = load_observations(unlabelled, actor.policy)
+        unlabelled = load_observations("`unlabelled`", unlabelled, actor.policy)
     if isinstance(actor, QActor):
         options["largest_output"] = q_scale
     options.setdefault("seed", model.seed or 0)
