@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from interference_monitor import read_record
 from interference_monitor.cli import main
@@ -213,7 +213,7 @@ def test_a_resumed_run_has_figures_at_matched_steps(tmp_path):
     assert f"{np.mean([whole[step] for step in (400, 450, 500)]):.3g}" in cells[second:]
 
 
-@pytest.mark.parametrize("vec_env", [DummyVecEnv])
+@pytest.mark.parametrize("vec_env", [DummyVecEnv, SubprocVecEnv])
 def test_runs_of_different_tasks_are_not_seeds(vec_env, tmp_path):
     for seed, task in enumerate(["CartPole-v1", "CartPole-v0", "CartPole-v1"]):
         env = make_vec_env(task, vec_env_cls=vec_env)
