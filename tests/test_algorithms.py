@@ -45,8 +45,19 @@ class Chain(gymnasium.Env):
 
 @pytest.mark.parametrize("algorithm", [FQI, API])
 def test_the_optimal_q_of_a_tabular_task(algorithm):
-    model = algorithm("MlpPolicy", Chain(), gamma=0.9, seed=0, exploration_final_eps=0.5)
-    q = model.learn(2_400).q_net(torch.arange(4)).detach()
+    """A table, uniform exploration and a rate that falls to 0 converge from any seed."""
+    model = algorithm(
+        "MlpPolicy",
+        Chain(),
+        learning_rate=lambda left: 0.03 * left,
+        gamma=0.9,
+        target_update_interval=100,
+        exploration_initial_eps=1,
+        exploration_final_eps=1,
+        policy_kwargs={"net_arch": []},
+        seed=0,
+    )
+    q = model.learn(1_500).q_net(torch.arange(4)).detach()
     np.testing.assert_allclose(q, Chain.OPTIMAL_Q, atol=0.01)
 
 
