@@ -151,7 +151,7 @@ def _what_differs(value: str, others: set[str]) -> str:
     """A long value from the word in which it first differs, such as a task inside its wrappers."""
     shared = os.path.commonprefix([value, *others])  # noqa: RUF071 (these are no paths)
     start = len(re.sub(r"[\w.+-]*$", "", shared)) if len(value) > _SHOWN else 0
-    rest = value[start:]
+    rest = value[start:].rstrip(">") if start else value
     return ("…" if start else "") + rest[:_SHOWN] + ("…" if len(rest) > _SHOWN else "")
 
 
