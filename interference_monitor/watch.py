@@ -6,14 +6,14 @@ import os
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
-from interference_monitor.results.windows import Window, divergence_in, window_for
+from interference_monitor.results.windows import Axis, Window, divergence_in, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.sampling.schedule import Update
@@ -33,20 +33,26 @@ class Watch:
 
     :param x_axis: what windows count.
     :param total_timesteps: where training is planned to end, which sets the default window.
+    :param is_piece: whether training is being done in pieces that share their outputs.
     """
 
     def __init__(
         self,
         run: Run,
-        x_axis: Literal["timestep", "update"] = "timestep",
+        x_axis: Axis = "timestep",
         timestep: int = 0,
         total_timesteps: float = math.inf,
+        is_piece: bool = False,
     ) -> None:
         if x_axis not in ("timestep", "update"):
             raise ValueError(f'`x_axis` must be "timestep" or "update", but is {x_axis!r}.')
+        width = run.settings.window or window_for(total_timesteps)
+        goes_on = x_axis == "update" or timestep >= run.progress.timestep
+        run.windows.resume(x_axis, width, goes_on)
         self._run, self._progress = run, run.progress
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
-        self._width = run.settings.window or window_for(total_timesteps)
+        # TensorBoard cannot take a point back, so a short piece leaves its last one to the next.
+        self._previews_from = self._step + width if is_piece else 0
         self._outputs = Outputs(run.history, run.settings.name)
         self._learner: Learner | None = None
         self._evaluator: Evaluator | None = None
@@ -149,7 +155,7 @@ class Watch:
         self._run.empty_reservoir()
 
     def add_return(self, episode_return: float) -> None:
-        self._run.windows.add_return(episode_return)
+        self._run.windows.add_return(self._step, episode_return)
 
     def advance(self, timestep: int | None = None) -> None:
         """Between updates: store what has piled up, and write a window that has been left."""
@@ -191,7 +197,7 @@ class Watch:
             self._evaluator.snapshots.save_end(len(self._queue))
             self._queue.append(update)
         if run.windows.end == math.inf:
-            run.windows.open(self._step, self._width)
+            run.windows.open(self._step)
 
     def extend_update(self) -> None:
         """Count what changed the network since `end_update` as part of that update."""
@@ -282,19 +288,23 @@ class Watch:
 
     def _close_window(self) -> None:
         self._measure_queue()
-        self._write(self._run.windows.close(self._step))
+        self._write(self._run.windows.close())
 
     def _write_last(self) -> None:
-        self._close_window()
+        windows, step = self._run.windows, self._step
+        if step >= windows.end:
+            self._write(windows.close())
+        else:
+            self._write(windows.preview(step), to_tensorboard=step >= self._previews_from)
         self._publish()
         self._outputs.write_summary(self._run.summary, self._step)
 
-    def _write(self, window: Window | None) -> None:
+    def _write(self, window: Window | None, to_tensorboard: bool = True) -> None:
         if window is not None:
             if evidence := divergence_in(window.columns):
                 self._outputs.announce_divergence(int(window.columns["timestep"]), evidence)
             self._publish()
-            self._outputs.write_window(window)
+            self._outputs.write_window(window, to_tensorboard)
 
     def _longest_iteration(self) -> int:
         progress = self._progress

@@ -183,7 +183,7 @@ def test_offline_training(tmp_path):
         model.train(gradient_steps=70, batch_size=16)
     reference.check(callback.history)
     assert list(curve(tmp_path, "interference/tail")) == [20, 40, 60, 70]
-    assert list(callback.history.windows["updates"]) == [20, 20, 20, 10]
+    assert list(callback.history.windows["updates"]) == [20] * 4
 
 
 def test_a_replaced_layer_is_followed_and_never_reads_zero():

@@ -1,7 +1,9 @@
 """What was measured, in memory."""
 
 from dataclasses import dataclass, field, replace
+from heapq import nlargest
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -135,7 +137,7 @@ class History:
 
     @property
     def windows(self) -> dict[str, np.ndarray]:
-        """A row per finished window: the points of the TensorBoard curves."""
+        """A row per window: the points of the TensorBoard curves."""
         return _table(self._windows, ("timestep", "updates", "nonfinite"))
 
     @property
@@ -171,12 +173,17 @@ class History:
     def add_updates(self, packed: np.ndarray) -> None:
         self._packed += packed.tobytes()
 
-    def add_window(self, columns: dict[str, float], worst: dict[str, Any] | None) -> None:
+    def add_window(
+        self, columns: dict[str, float], worst: dict[str, Any] | None, replaces: int | None = None
+    ) -> None:
+        """`replaces` is the step of a preview of this window, which is dropped if it came last."""
+        if self._windows and self._windows[-1]["timestep"] == replaces:
+            self._windows.pop()
+        else:
+            self._earlier_worst = self.worst_updates
         self._windows.append(columns)
-        if worst:
-            self.worst_updates.append(worst)
-            self.worst_updates.sort(key=lambda update: -update["interference"])
-            del self.worst_updates[WORST_UPDATES:]
+        candidates = [*self._earlier_worst, worst] if worst else self._earlier_worst
+        self.worst_updates = nlargest(WORST_UPDATES, candidates, key=itemgetter("interference"))
 
     def add_evaluation(self, columns: dict[str, float]) -> None:
         self._evaluations.append(columns)

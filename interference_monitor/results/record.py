@@ -39,9 +39,11 @@ class RecordWriter:
         self._append({"format": FORMAT, "version": VERSION}, info)
 
     def write_window(self, window: Window, info: RunInfo) -> None:
-        updates = base64.b64encode(window.packed.tobytes()).decode()
-        entry = {"updates": updates, "window": _to_json(window.columns)}
-        self._append(entry | {"worst": window.worst_in_words}, info)
+        entry: dict[str, Any] = {"updates": base64.b64encode(window.packed).decode()}
+        entry |= {"window": _to_json(window.columns), "worst": window.worst_in_words}
+        self._append(
+            entry | ({} if window.replaces is None else {"replaces": window.replaces}), info
+        )
 
     def write_evaluation(self, evaluation: dict[str, float], info: RunInfo) -> None:
         self._append({"evaluation": _to_json(evaluation)}, info)
@@ -168,7 +170,7 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
         if worst := entry.get("worst"):
             worst["update"] += earlier.updates
         if "window" in entry:
-            history.add_window(_from_json(entry["window"]), worst)
+            history.add_window(_from_json(entry["window"]), worst, entry.get("replaces"))
         if "evaluation" in entry:
             history.add_evaluation(_from_json(entry["evaluation"]))
     history.info = replace(

@@ -9,7 +9,8 @@ import numpy as np
 from tensorboard.compat.proto import summary_pb2
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.results.windows import STDERR, Window
+from interference_monitor.results.curves import STDERR
+from interference_monitor.results.windows import Window
 
 _BUCKETS = 32
 _CURVES = ("tail", "mean", "max", "squared_td_error", "q", "nonfinite_updates")

@@ -1,26 +1,26 @@
-"""The points of the curves: statistics of the updates in one window of steps."""
+"""Windows of steps, each of which gives one point of every curve."""
 
+import copy
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements, WorstUpdate
-from interference_monitor.measures import pointwise_interference
+from interference_monitor.results.curves import RecentErrors, curves_of
 from interference_monitor.results.history import History, pack
-from interference_monitor.sampling.statistics import Estimate, UpdateSample
 
-STDERR = "stderr/"
+Axis: TypeAlias = Literal["timestep", "update"]
+
 DEFAULT_WINDOW = 2_000
 NOT_FINITE = "values or targets were NaN or infinite."
 
 # Initial weights give values of about this size at most, however small the rewards are.
 _INITIAL_Q = 10.0
-_POOLED_WINDOWS = 10
+_LEAST_SHARE_OF_WIDTH = 0.25
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
 
@@ -29,10 +29,18 @@ _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with the
 class Window:
     columns: dict[str, float]
     """A row of `History.windows`."""
-    packed: np.ndarray
+    packed: bytes
     """Its measured updates that no earlier `Window` held."""
     worst: WorstUpdate | None
     worst_in_words: dict[str, Any] | None
+    replaces: int | None
+    """The step of an earlier preview of the same window."""
+
+
+class _Contents(NamedTuple):
+    parts: list[Measurements]
+    returns: list[tuple[int, float]]
+    """Of episodes, each with its step."""
 
 
 def window_for(total_timesteps: float) -> int:
@@ -64,66 +72,84 @@ class Windows:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._parts: list[Measurements] = []
-        self._unwritten: list[np.ndarray] = []
-        self._returns: list[float] = []
-        self._recent: dict[str, deque[tuple[float, float]]] = defaultdict(
-            lambda: deque(maxlen=_POOLED_WINDOWS)
-        )
+        self._axis: Axis = "timestep"
+        self._recent: RecentErrors = {}
         self._bounds = {"q_low": 0.0, "q_high": 0.0}
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._open, self._previous = _Contents([], []), _Contents([], [])
+        self._unwritten: list[np.ndarray] = []
+        self._previous_end: int | None = None
+        self._previewed_at: int | None = None
         self.end = math.inf
         """The last step of the open window."""
 
     @property
     def is_empty(self) -> bool:
-        return not self._parts
+        return not self._open.parts
 
-    def open(self, step: int, width: int) -> None:
-        self.end = -(-step // width) * width
+    def resume(self, axis: Axis, width: int, goes_on: bool) -> None:
+        """Begin a stretch of training, which `goes_on` from the last or counts its steps anew."""
+        if not goes_on or axis != self._axis:
+            self._start_afresh()
+        self._axis, self.width = axis, width
+
+    def open(self, step: int) -> None:
+        """A first window, or one after a change of width, that would be short joins the next."""
+        self.end = -(-step // self.width) * self.width
+        start = step - 1 if self._previous_end is None else self._previous_end
+        if self.end - start < _LEAST_SHARE_OF_WIDTH * self.width:
+            self.end += self.width
 
     def add(self, measured: Measurements) -> None:
         if measured.updates:
-            self._parts.append(measured)
+            self._open.parts.append(measured)
             self._unwritten.append(pack(measured))
             self._history.add_updates(self._unwritten[-1])
 
-    def add_return(self, episode_return: float) -> None:
-        self._returns.append(episode_return)
+    def add_return(self, step: int, episode_return: float) -> None:
+        self._open.returns.append((step, episode_return))
 
-    def close(self, step: int) -> Window | None:
+    def close(self) -> Window | None:
         """The open window, if an update in it was measured."""
-        parts, step = self._parts, int(min(step, self.end))
-        self._parts, self.end = [], math.inf
-        if not parts:
+        end = self._previous_end = int(self.end)
+        self.end = math.inf
+        if self.is_empty:
             return None
-        columns = {"timestep": step} | self._curves(parts) | self._signals(parts)
-        if self._returns:
-            columns["return"], self._returns = fmean(self._returns), []
+        window = self._window(end, self._open, self._recent)
+        self._previous, self._open, self._previewed_at = self._open, _Contents([], []), None
+        return window
+
+    def preview(self, step: int) -> Window | None:
+        """A point for the open window, which stays open in case training goes on.
+
+        A few updates would draw a false drop or spike, so it reaches back a whole width.
+        """
+        if self.is_empty:
+            return None
+        start, field = step - self.width, "number" if self._axis == "update" else "timestep"
+        earlier = [
+            part.select(np.array([getattr(update, field) > start for update in part.updates]))
+            for part in self._previous.parts
+        ]
+        returns = [episode for episode in self._previous.returns if episode[0] > start]
+        contents = _Contents(earlier + self._open.parts, returns + self._open.returns)
+        window = self._window(step, contents, copy.deepcopy(self._recent))
+        self._previewed_at = step
+        return window
+
+    def _window(self, step: int, contents: _Contents, recent: RecentErrors) -> Window:
+        parts, blocks = contents.parts, self._history.info.blocks
+        columns = {"timestep": step} | curves_of(parts, blocks, recent) | self._signals(parts)
+        if contents.returns:
+            columns["return"] = fmean(value for _, value in contents.returns)
         candidates = (part.worst for part in parts if part.worst is not None)
         worst = max(candidates, key=lambda worst: worst.accuracy_change, default=None)
-        in_words = worst.describe(self._history.info.blocks) if worst else None
-        self._history.add_window(columns, in_words)
-        packed, self._unwritten = np.concatenate(self._unwritten), []
-        return Window(columns, packed, worst, in_words)
-
-    def _curves(self, parts: Sequence[Measurements]) -> dict[str, float]:
-        """Every curve is NaN if any update in the window was not finite."""
-        updates = [update for part in parts for update in part.updates]
-        sample = UpdateSample(*np.array([(update.number, update.one_in) for update in updates]).T)
-        changes = np.concatenate([part.blocks for part in parts], axis=1)
-        by_block = dict(zip(self._history.info.blocks, changes, strict=True))
-        totals = changes[:, :, 0].sum(axis=0)
-        nonfinite = int(np.isnan(totals).sum())
-        curves = {}
-        for name, series, estimate in _estimates(sample, parts, by_block):
-            sums = estimate.weights @ series
-            curves[name], variance = float(sums[0]), float(estimate.variance)
-            if name not in ("max", "q") and not sample.is_whole:
-                variance = self._steadied(name, curves[name], variance)
-            curves[STDERR + name] = math.sqrt(sums[1:] @ sums[1:] / len(sums[1:]) + variance)
-        curves["harmful_share"] = float(np.mean(totals > 0))
-        counts: dict[str, float] = {"updates": len(updates), "nonfinite": nonfinite}
-        return counts | (dict.fromkeys(curves, math.nan) if nonfinite else curves)
+        in_words = worst.describe(blocks) if worst else None
+        self._history.add_window(columns, in_words, self._previewed_at)
+        packed, self._unwritten = b"".join(part.tobytes() for part in self._unwritten), []
+        return Window(columns, packed, worst, in_words, self._previewed_at)
 
     def _signals(self, parts: Sequence[Measurements]) -> dict[str, float]:
         signals = {}
@@ -131,41 +157,7 @@ class Windows:
             having = [(p.signals[name], len(p.updates)) for p in parts if name in p.signals]
             values, sizes = zip(*having, strict=True)
             if name in self._bounds:  # The widest so far, since Q remembers older scales of reward.
-                values = (max(self._bounds[name], *values, key=abs),) * len(sizes)
-                self._bounds[name] = values[0]
-            signals[name] = float(np.average(values, weights=sizes))
+                signals[name] = self._bounds[name] = max(self._bounds[name], *values, key=abs)
+            else:
+                signals[name] = float(np.average(values, weights=sizes))
         return signals
-
-    def _steadied(self, name: str, value: float, variance: float) -> float:
-        """A sample that missed the spikes looks calm, so recent windows set a floor."""
-        recent = self._recent[name]
-        if value > 0 and math.isfinite(variance):
-            recent.append((variance / value / value, variance))
-        if not recent:
-            return variance
-        relative, absolute = zip(*recent, strict=True)
-        return float(np.fmax(variance, fmean(relative) * value**2 if value > 0 else min(absolute)))
-
-
-def _estimates(
-    sample: UpdateSample, parts: Sequence[Measurements], by_block: dict[str, np.ndarray]
-) -> Iterator[tuple[str, np.ndarray, Estimate]]:
-    harm = _clipped(np.sum(list(by_block.values()), axis=0))
-    yield "tail", harm, sample.tail_mean(harm[:, 0])
-    yield "mean", harm, sample.mean(harm[:, 0])
-    unseen = 0.0 if sample.is_whole else math.nan  # A sample cannot bound what it left out.
-    yield "max", harm, Estimate(np.arange(len(harm)) == harm[:, 0].argmax(), unseen)
-    for block, changes in by_block.items():
-        harm = _clipped(changes)
-        yield f"block/{block}", harm, sample.tail_mean(harm[:, 0])
-    squared_error = np.concatenate([part.squared_error for part in parts])
-    yield "squared_td_error", squared_error, sample.mean(squared_error[:, 0])
-    value = np.concatenate([part.value for part in parts])
-    yield "q", value, sample.mean(value[:, 0])
-
-
-def _clipped(changes: np.ndarray) -> np.ndarray:
-    """Clip the estimates at zero, and turn each deviation into that of the clipped estimate."""
-    clipped = pointwise_interference(changes[:, :1])
-    deviations = pointwise_interference(changes[:, :1] + changes[:, 1:]) - clipped
-    return np.hstack([clipped, deviations])

@@ -26,17 +26,22 @@ class Attachment:
     """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched.
 
     Every call from SB3 or torch goes through `Watch.guard`.
+
+    :param call: the local variables of `learn()`, or None for offline training.
     """
 
-    def __init__(self, model: Any, run: Run, bookmark: Bookmark, is_offline: bool) -> None:
+    def __init__(
+        self, model: Any, run: Run, bookmark: Bookmark, call: dict[str, Any] | None
+    ) -> None:
         self.model, self._run, self._bookmark = model, run, bookmark
         self._call = internals.LearnCall(model)
         self._hooks: list[StepHooks] = []
         self._begun_early = False
-        if is_offline:
+        if call is None:
             self.watch = Watch(run, "update", model.num_timesteps)
         else:
-            self.watch = Watch(run, "timestep", model.num_timesteps, internals.planned_end(model))
+            end, is_piece = internals.planned_end(model), not call.get("reset_num_timesteps", True)
+            self.watch = Watch(run, "timestep", model.num_timesteps, end, is_piece)
         try:
             self.watch.guard(self._start, may_refuse=True)
         except ValueError:

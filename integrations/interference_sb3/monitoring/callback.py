@@ -108,7 +108,7 @@ class InterferenceCallback(BaseCallback):
         if not isinstance(model, OffPolicyAlgorithm):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")
         self.close()
-        self._attach(model, is_offline=True)
+        self._attach(model, None)
         try:
             yield self
         finally:
@@ -132,7 +132,7 @@ class InterferenceCallback(BaseCallback):
         if self.parent is not None:
             raise ValueError(_NESTED)
         is_ours = isinstance(self.model, weakref.ProxyType)  # as `close` left it
-        self._attach(self._model_of_run() if is_ours else self.model, is_offline=False)
+        self._attach(self._model_of_run() if is_ours else self.model, self.locals)
 
     def _on_rollout_start(self) -> None:
         self._saw_rollout_start = True  # An EventCallback does not pass this call on.
@@ -161,7 +161,7 @@ class InterferenceCallback(BaseCallback):
             self._run.greedy = history_of(self._attachment.model)
         return self._run
 
-    def _attach(self, model: Any, is_offline: bool) -> None:
+    def _attach(self, model: Any, call: dict[str, Any] | None) -> None:
         stock_class(model)
         self._refuse_namesakes(model)
         if self._attachment is not None:  # An exception ended the last `learn()`.
@@ -169,7 +169,7 @@ class InterferenceCallback(BaseCallback):
         run, bookmark = self._run, self._bookmark
         if self._model_of_run() is not model:
             run, bookmark = Run(self._settings_for(model)), Bookmark()
-        self._attachment = Attachment(model, run, bookmark, is_offline)
+        self._attachment = Attachment(model, run, bookmark, call)
         self._run, self._bookmark, self._model_of_run = run, bookmark, weakref.ref(model)
         self._with_env_actions: Callable[[Transitions], Transitions] = partial(
             layout.with_env_actions,
