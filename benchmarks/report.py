@@ -13,6 +13,7 @@ from benchmarks import tables
 from benchmarks.workloads import WORKLOADS
 from interference_monitor import History, read_record
 from interference_monitor.results.record import RecordWriter
+from interference_monitor.results.windows import Window
 from interference_sb3 import InterferenceCallback
 
 WINDOWS = 1_000
@@ -48,8 +49,9 @@ def _write_long_record(short: History, folder: Path, updates: int) -> None:
     rows["iteration"], rows["one_in"] = rows["update"] // 200, 1
     info = replace(short.info, updates=0)
     writer = RecordWriter(folder, "interference", info)
-    info.updates = info.timestep = updates
+    info = replace(info, updates=updates, timestep=updates)
     for part in np.split(rows, WINDOWS):
         source = rng.integers(len(windows["timestep"]))
         window = {name: column[source].item() for name, column in windows.items()}
-        writer.write(part, window | {"timestep": int(part["timestep"][-1])}, None)
+        window["timestep"] = int(part["timestep"][-1])
+        writer.write_window(Window(window, part.tobytes(), None, None, None), info)

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
-from interference_monitor.results.windows import Axis, Window, divergence_in, window_for
+from interference_monitor.results.windows import NOT_FINITE, Axis, Window, divergence_in, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.sampling.schedule import Update
@@ -215,7 +215,7 @@ class Watch:
     def catch_up(self) -> None:
         """Bring the history up to date, for a reader."""
         if not self.is_closed:
-            self._aside(self._measure_queue)
+            self._aside(self._measure_all)
             self._publish()
 
     def close(self) -> None:
@@ -224,7 +224,8 @@ class Watch:
             return
         self.is_closed = True
         _unclosed.discard(self)
-        self._aside(self._measure_and_settle)
+        self._aside(self.settle)
+        self._aside(self._measure_all)
         self._discard_queue()
         self._learner, self._has_failed = None, False  # What was measured is still to be written.
         self._aside(self._write_last)
@@ -282,12 +283,20 @@ class Watch:
         if self._begun:
             evaluator.snapshots.move_start_to_front(len(queue))
 
-    def _measure_and_settle(self) -> None:
-        self.settle()
+    def _measure_all(self) -> None:
+        """NaN weights stay NaN, so a look now also finds those from an unmeasured update."""
         self._measure_queue()
+        history, evaluator = self._run.history, self._evaluator
+        if (
+            history.info.nonfinite_weights_at is None
+            and evaluator
+            and not evaluator.has_finite_weights()
+        ):
+            history.describe(nonfinite_weights_at=self._progress.timestep)
+            self._outputs.announce_divergence(self._progress.timestep, NOT_FINITE)
 
     def _close_window(self) -> None:
-        self._measure_queue()
+        self._measure_all()
         self._write(self._run.windows.close())
 
     def _write_last(self) -> None:

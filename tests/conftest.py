@@ -23,5 +23,13 @@ def example(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_failure_of_the_monitor(caplog):
+    """Here its warnings are errors, so it logs a failure that no test expects."""
+    yield
+    errors = [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    assert not [record.getMessage() for record in errors if record.name == "interference_monitor"]
+
+
+@pytest.fixture(autouse=True)
 def _private_minari_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

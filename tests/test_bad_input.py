@@ -126,6 +126,20 @@ def test_inside_another_callback(lists):
         small().learn(10, callback=EveryNTimesteps(10, callback))
 
 
+def test_collecting_rollouts_without_learn():
+    model, callback = small(PPO), InterferenceCallback()
+    model._setup_learn(32)
+    callback.init_callback(model)
+    with pytest.raises(ValueError, match=r"outside of `learn\(\)`.*on_training_start"):
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, 16)
+    for _ in range(2):
+        callback.on_training_start({}, {})
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, 16)
+        model.train()
+        callback.on_training_end()
+    assert callback.summary().measured == 40
+
+
 def test_two_callbacks_of_one_name():
     assert_refused(small(), [InterferenceCallback(), InterferenceCallback()], "another `name`")
 

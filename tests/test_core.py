@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from interference_monitor import InterferenceMonitor, QLearner, read_record
+from interference_monitor import InterferenceMonitor, Learner, QLearner, Workload, read_record
 from interference_monitor.evaluation import snapshots
 from reference import Reference, in_float64, tensors
 from runs import curve, hook_count, random_transitions
@@ -116,6 +116,58 @@ def test_other_targets(options):
     check(mlp(), {"trunk": ["0", "2"], "head": ["4"]}, **options)
 
 
+class ExpectedSarsa(Learner):
+    """A user's own, as the docs describe it, with noise in its target."""
+
+    gamma, workload, description = 0.9, Workload(rows=64), "expected Sarsa"
+
+    def __init__(self, network, target, noise):
+        self.network, self.target, self._noise = network, target, noise
+
+    def forward(self, network, batch):
+        return network(batch.observations).gather(1, batch.actions[:, None])
+
+    def next_values(self, target, batch):
+        values = target(batch.next_observations).mean(dim=1)
+        return values + self._noise(values)
+
+
+@pytest.mark.parametrize("noise", [torch.randn_like, lambda like: torch.rand(len(like))])
+def test_a_users_own_learner(noise):
+    network, target = mlp(), mlp()
+    optimizer = torch.optim.Adam(network.parameters(), 1e-2)
+
+    def targets():
+        following = in_float64(target)(tensors(ROWS.next_observations)).mean(dim=1)
+        return tensors(ROWS.rewards) + 0.9 * following * ~tensors(ROWS.terminated)
+
+    def values(copied):
+        return copied(tensors(ROWS.observations)).gather(1, tensors(ROWS.actions)[:, None])
+
+    reference = Reference(optimizer, network, values, targets, {"trunk": "02", "head": "4"})
+    state = torch.get_rng_state()
+    quiet, noisy = (
+        InterferenceMonitor.paper(ExpectedSarsa(network, target, draw), eval_set=ROWS)
+        for draw in (torch.zeros_like, noise)
+    )
+    assert torch.get_rng_state().equal(state)
+    for monitor in (quiet, noisy):
+        monitor.attach(optimizer)
+    for _ in range(12):
+        step(network, optimizer)
+    state = torch.get_rng_state()
+    reference.check(quiet.history)
+    assert (noisy.history.updates["accuracy_change"] != reference.total).all()
+    assert torch.get_rng_state().equal(state)
+    assert "expected Sarsa" in str(quiet.summary())
+
+
+def test_a_target_that_would_shift_trainings_random_numbers_is_refused():
+    learner = ExpectedSarsa(mlp(), mlp(), lambda _: np.random.rand())
+    with pytest.raises(ValueError, match="torch's own samplers"):
+        InterferenceMonitor(learner, eval_set=ROWS)
+
+
 def test_a_linear_network_has_only_a_head():
     check(nn.Sequential(nn.Linear(4, 2)), {"head": ["0"]})
 
@@ -139,20 +191,23 @@ def test_large_weights_take_torchs_copy(monkeypatch):
 
 
 def test_an_update_asks_nothing_of_the_host(monkeypatch):
-    """What keeps a GPU from waiting: around a step there are only copies on the device."""
+    """What keeps a GPU from waiting: around a step, no tensor's value reaches Python."""
 
-    class Operations(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
+    class HostReads(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func.__name__)
             return func(*args, **(kwargs or {}))
 
     monkeypatch.setattr(snapshots, "_SMALL_BYTES", 0)
-    monitor, seen = InterferenceMonitor.paper(QLearner(mlp(), mlp()), eval_set=ROWS), []
-    with Operations():
+    monitor, calls = InterferenceMonitor.paper(QLearner(mlp(), mlp()), eval_set=ROWS), []
+    reads = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__float__", "__array__"}
+    with HostReads():
         for _ in range(100):
             with monitor.update():
                 pass
-    assert set(seen) == {torch.ops.aten._foreach_copy_.default, torch.ops.aten.select.int}
+        assert reads.isdisjoint(calls)
+        assert monitor.summary().measured == 100
+        assert not reads.isdisjoint(calls)
 
 
 def test_one_forward_pass_an_update():

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import SAC
+from stable_baselines3 import DQN, PPO, SAC
 
+from environments import Noise
 from interference_monitor import Batch, Replica, read_record
-from interference_monitor.evaluation.evaluator import Evaluator
+from interference_monitor.diagnosis import summarise
 from interference_sb3 import InterferenceCallback
 from interference_sb3.monitoring.learners import learner_for
 from runs import Every, assert_same_tables, curve, events, random_transitions, small
@@ -37,6 +38,26 @@ def test_values_that_are_not_finite(factor, tmp_path):
     assert_same_tables(read_record(tmp_path / "DQN_1").windows, callback.history.windows)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "part"), [(DQN, "q_net"), (SAC, "critic"), (SAC, "actor"), (PPO, "action_net")]
+)
+def test_nan_weights_are_reported_though_no_update_was_measured(algorithm, part, tmp_path, caplog):
+    def die(model):
+        next(getattr(model.policy, part).parameters()).data.fill_(np.nan)
+        raise KeyboardInterrupt
+
+    callback = InterferenceCallback(measure_every=60_000, window=20)
+    model = small(algorithm, Noise(continuous=algorithm is SAC), tensorboard_log=tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(100, callback=[callback, Every(51, die)])
+    callback.close()
+    for summary in (callback.summary(), summarise(read_record(next(tmp_path.iterdir())))):
+        (finding,) = summary.findings
+        assert (summary.measured, finding.kind) == (0, "divergence")
+        assert 48 <= finding.timestep <= 51
+    assert caplog.text.count("NaN or infinite") == 1
+
+
 def test_huge_values_are_kept(tmp_path):
     callback = InterferenceCallback(probe_size=16, window=100)
     model = small(tensorboard_log=tmp_path, policy_kwargs={"optimizer_class": torch.optim.SGD})
@@ -51,16 +72,3 @@ def test_a_diverged_actor_gives_nan_targets():
     learner = learner_for(model)
     batch = Batch.of(random_transitions("Pendulum-v1", 5), 0.99, torch.zeros(1))
     assert learner.targets(Replica(learner.target).module, batch).isnan().all()
-
-
-def test_a_failure_inside_the_monitor_does_not_end_training(monkeypatch):
-    def fail(*_, **__):
-        raise MemoryError("out of memory")
-
-    callback = InterferenceCallback()
-    breakage = Every(200, lambda _: monkeypatch.setattr(Evaluator, "measure", fail))
-    with pytest.warns(RuntimeWarning, match="Measuring stopped"):
-        model = small().learn(400, callback=[callback, breakage])
-    assert model.num_timesteps == 400
-    assert 0 < max(callback.history.updates["timestep"]) < 200
-    assert "out of memory" in str(callback.history.info.notes)

@@ -36,6 +36,8 @@ def all_past(*envs):
         {"train_freq": 7, "gradient_steps": 3},
         {"train_freq": (1, "episode"), "gradient_steps": -1},
         {"tau": 0.1, "target_update_interval": 1},
+        {"buffer_size": 1},
+        {"buffer_size": 2, "train_freq": 5},
         {"buffer_size": 12, "train_freq": 30, "gradient_steps": 4},
         {"optimize_memory_usage": True, "buffer_size": 50}
         | {"replay_buffer_kwargs": {"handle_timeout_termination": False}},

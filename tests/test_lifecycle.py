@@ -1,5 +1,8 @@
 """Checkpoints, interruptions, resuming and reuse."""
 
+import gc
+import weakref
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,7 +12,9 @@ from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 
-from interference_monitor import Transitions, read_record
+from interference_monitor import Transitions, read_record, watch
+from interference_monitor.evaluation.evaluator import Evaluator
+from interference_monitor.results.outputs import Outputs
 from interference_sb3 import InterferenceCallback
 from reference import dqn_reference
 from runs import (
@@ -184,6 +189,69 @@ def test_offline_training(tmp_path):
     reference.check(callback.history)
     assert list(curve(tmp_path, "interference/tail")) == [20, 40, 60, 70]
     assert list(callback.history.windows["updates"]) == [20] * 4
+
+
+@pytest.mark.parametrize("with_env", [False, True])
+@pytest.mark.parametrize("own_logger", [False, True])
+def test_offline_training_of_a_loaded_model(with_env, own_logger, tmp_path):
+    model = small(gradient_steps=0, tensorboard_log=str(tmp_path))
+    if own_logger:
+        model.set_logger(configure(str(tmp_path / "own"), ["csv"]))
+    model.learn(100)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    model, callback = (
+        DQN.load(tmp_path / "model", make_vec_env("CartPole-v1") if with_env else None),
+        InterferenceCallback.paper(),
+    )
+    model.load_replay_buffer(tmp_path / "buffer")
+    with callback.offline(model):
+        model.train(gradient_steps=30, batch_size=16)
+    assert numbers(callback) == list(range(1, 31))
+    assert list(curve(tmp_path / "offline_1", "interference/tail")) == [30]
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_a_finished_callback_lets_go_of_its_model_at_once(algorithm):
+    callback = InterferenceCallback()
+    gc.disable()
+    try:
+        model = small(algorithm).learn(64, callback=callback)
+        parts = [model, model.policy, getattr(model, "replay_buffer", model)]
+        alive = list(map(weakref.ref, parts))
+        del model, parts
+        assert [ref() for ref in alive] == [None] * 3
+        assert len(callback.transitions) == 64
+        assert callback.summary().measured
+        history = weakref.ref(callback.history)
+        del callback
+        assert history() is None
+    finally:
+        gc.enable()
+
+
+def test_overhead_counts_starting_and_closing_but_no_idle_time(monkeypatch):
+    """On a clock that moves only when told."""
+    now = [0.0]
+
+    def taking(seconds, cls, method):
+        original = getattr(cls, method)
+
+        def slow(*args, **kwargs):
+            now[0] += seconds
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(cls, method, slow)
+
+    monkeypatch.setattr(watch, "perf_counter", lambda: now[0])
+    taking(3, Evaluator, "__init__")
+    taking(2, Outputs, "write_summary")
+    taking(1, DQN, "train")
+    model, callback = small(), InterferenceCallback()
+    for _ in range(2):
+        model.learn(60, callback=callback)
+        now[0] += 1_000
+    assert callback.summary().overhead == pytest.approx((3 + 2) / 20)
 
 
 def test_a_replaced_layer_is_followed_and_never_reads_zero():

@@ -15,7 +15,7 @@ from interference_monitor.sampling.schedule import RUN_LENGTH, Schedule
 from interference_monitor.sampling.statistics import UpdateSample
 from interference_sb3 import InterferenceCallback
 from reference import tail
-from runs import assert_same_tables, small
+from runs import Every, assert_same_tables, small
 
 
 def numbered(rows):
@@ -126,6 +126,41 @@ def test_the_tail_of_a_share_does_not_read_low():
     assert np.mean(corrected) == pytest.approx(np.mean(true), rel=0.05)
 
 
+@given(
+    st.lists(st.tuples(st.floats(-1, 1e6), st.integers(1, 60)), min_size=1, max_size=120),
+    st.integers(1, 40),
+)
+def test_mean_tail_and_max_are_in_order_for_any_sample(updates, iteration):
+    changes, one_in = map(np.array, zip(*updates, strict=True))
+    packed = np.zeros(len(updates), packed_type(1))
+    packed["blocks"][:, 0], packed["one_in"], packed["update"] = changes, one_in, one_in.cumsum()
+    packed["iteration"] = np.arange(len(updates)) // iteration
+    history = History(RunInfo(["all"], updates=one_in.sum(), longest_iteration=200))
+    history.add_updates(packed)
+    harm, summary = np.maximum(changes, 0), summarise(history)
+    sample = UpdateSample(packed["update"], one_in)
+    assert_in_order(
+        sample.mean(harm).weights @ harm, sample.tail_mean(harm).weights @ harm, max(harm)
+    )
+    assert_in_order(summary.mean_interference, summary.interference, summary.worst[0])
+    largest = np.maximum.reduceat(harm, np.arange(0, len(harm), iteration))
+    assert_in_order(*map(history.iterations.get, ("mean_interference", "interference")), largest)
+
+
+def test_the_curves_of_a_sampled_run_are_in_order():
+    callback = InterferenceCallback(measure_every=10, window=200)
+    small(train_freq=1, learning_rate=1e-2).learn(2_000, callback=callback)
+    windows = callback.history.windows
+    assert_in_order(windows["mean"], windows["tail"], windows["max"])
+    assert (windows["mean"] < windows["tail"]).any()
+    assert (windows["tail"] < windows["max"]).any()
+
+
+def assert_in_order(*values):
+    """Up to the rounding of a weighted sum."""
+    assert (np.diff(values, axis=0) >= -1e-12 * np.max(values) - 1e-300).all()
+
+
 def test_a_tiny_change_on_a_large_value_keeps_its_sign():
     before = torch.full((1_000,), 100.0)
     after = torch.nextafter(before, torch.tensor(200.0))
@@ -158,6 +193,17 @@ def test_auto_measures_all_of_a_small_network_and_a_share_of_a_large_one():
         shares.append(callback.summary().measured_share)
     assert shares[0] == 1
     assert 0 < shares[1] < 0.2
+
+
+def test_updates_after_a_targets_long_rest_get_a_larger_probe():
+    callback, sizes = InterferenceCallback(measure_every=1), {}
+
+    def note(model):
+        sizes[model.num_timesteps] = callback.history.info.rows.split()[0]
+
+    model = small(train_freq=1, batch_size=4, target_update_interval=1_200)
+    model.learn(1_320, callback=[callback, Every(30, note)])
+    assert [sizes[step] for step in (1_170, 1_230, 1_260, 1_320)] == ["384", "512", "512", "384"]
 
 
 def test_a_noisy_estimate_is_flagged_and_an_exact_one_is_not():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
@@ -55,11 +56,16 @@ def sync_counter(model: Any, target: Any) -> Callable[[], Hashable]:
 
 def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:
     """The run's folder and writer. SB3's default logger has only a temporary folder."""
-    logger = getattr(model, "_logger", None)
-    for output in logger.output_formats if logger else []:
+    for output in model.logger.output_formats:
         if isinstance(output, TensorBoardOutputFormat):
             return output.writer.get_logdir(), output.writer
     return (model.logger.get_dir() if model._custom_logger else None), None
+
+
+def give_logger(model: Any) -> None:
+    """`train()` needs one, and a new or loaded model gets its own only from `learn()`."""
+    if not hasattr(model, "_logger"):
+        model._logger = configure_logger(model.verbose, model.tensorboard_log, "offline")
 
 
 def describe_setup(model: Any) -> dict[str, str]:

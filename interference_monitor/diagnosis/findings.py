@@ -44,10 +44,17 @@ class Finding:
 
 
 def find(
-    windows: Table, updates: Table, block_percentages: dict[str, float], greedy: Table | None
+    windows: Table,
+    updates: Table,
+    block_percentages: dict[str, float],
+    greedy: Table | None,
+    nonfinite_weights_at: int | None = None,
 ) -> list[Finding]:
     """The findings of one run, gravest first. Greedy returns, if enough, decide on collapse."""
-    divergence, windows = _divergence(windows, updates), latest_branch(windows)
+    divergence, windows = (
+        _divergence(windows, updates, nonfinite_weights_at),
+        latest_branch(windows),
+    )
     greedy = greedy and latest_branch(greedy)
     returns = (greedy, "greedy") if greedy and len(greedy["return"]) >= _MIN_POINTS else None
     found = [
@@ -68,13 +75,14 @@ def relative_errors(windows: Table) -> tuple[np.ndarray, np.ndarray]:
     return windows["timestep"][known], windows["stderr/tail"][known] / windows["tail"][known]
 
 
-def _divergence(windows: Table, updates: Table) -> Finding | None:
+def _divergence(windows: Table, updates: Table, weights_at: int | None) -> Finding | None:
     names: list[str] = [name for name in ("timestep", "q", "q_low", "q_high") if name in windows]
     moments = [
         {name: windows[name][row] for name in names} for row in range(len(windows["timestep"]))
     ]
     broken = updates["timestep"][np.isnan(updates["accuracy_change"])]
     moments += [{"timestep": timestep, "nonfinite": 1} for timestep in broken[:1]]
+    moments += [] if weights_at is None else [{"timestep": weights_at, "nonfinite": 1}]
     for moment in sorted(moments, key=lambda moment: moment["timestep"]):
         if evidence := divergence_in(moment):
             advice = "Lower the learning rate, or move the target network more slowly."

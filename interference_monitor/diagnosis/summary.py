@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Finding, Table, find, relative_errors
+from interference_monitor.diagnosis.findings import Finding, find, relative_errors
 from interference_monitor.measures import block_percentages
 from interference_monitor.results.history import FIXED_ITERATION, History, RunInfo
-from interference_monitor.sampling.statistics import tail_across
+from interference_monitor.results.iterations import across_iterations
 
 _WIDTH = 100
 _LABEL_WIDTH = 14
-_FEWEST_FOR_A_TAIL = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,7 +78,9 @@ class Summary:
         lines = []
         if self.interference is not None:
             error = "" if self.relative_error is None else f"; points +/-{self.relative_error:.0%}"
-            figures = f"tail {self.interference:.3g}, mean {self.mean_interference:.3g}"
+            figures = (
+                f"{self.interference:.3g} across iterations, mean {self.mean_interference:.3g}"
+            )
             lines.append(("Interference", figures + error))
         if self.worst is not None and self.worst[0] > 0:
             lines.append(("Worst seen", f"{self.worst[0]:.3g} at timestep {self.worst[1]:,}"))
@@ -98,7 +99,7 @@ class Summary:
             *lines,
             ("Iterations", f"{self.iterations:,}, {kind}"),
             ("Measured", share),
-            ("Rows", self.info.rows),
+            ("Measured on", self.info.rows),
             ("TD error", self.info.td_error),
         ]
 
@@ -108,24 +109,24 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
 
     :param greedy: the same run's history of forgetting, which collapse is then judged by.
     """
-    updates, iterations = history.updates, history.iterations
+    updates = history.updates
     finite = ~np.isnan(updates["interference"])
-    whole = ~np.isnan(iterations["interference"])
     worst = np.nanargmax(updates["interference"]) if finite.any() else None
     windows = history.windows
     errors = relative_errors(windows)[1]
     percentages = block_percentages(
         {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
     )
+    packed, labels = history.labelled_updates()
+    interference, mean = across_iterations(packed, labels) or (None, None)
+    evaluations = greedy.evaluations if greedy else None
     return Summary(
         info=history.info,
         measured=len(finite),
-        iterations=len(whole),
+        iterations=int(np.count_nonzero(np.diff(labels, prepend=-1))),
         target_iterations=history.has_target_iterations,
-        interference=_across_iterations(history, iterations),
-        mean_interference=(
-            float(iterations["mean_interference"][whole].mean()) if whole.any() else None
-        ),
+        interference=interference,
+        mean_interference=mean,
         worst=(
             None
             if worst is None
@@ -134,13 +135,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         worst_updates=list(history.worst_updates),
         block_percentages=percentages,
         relative_error=float(np.median(errors)) if len(errors) else None,
-        findings=find(windows, updates, percentages, greedy.evaluations if greedy else None),
+        findings=find(
+            windows, updates, percentages, evaluations, history.info.nonfinite_weights_at
+        ),
     )
-
-
-def _across_iterations(history: History, iterations: Table) -> float | None:
-    count = history.iterations_to_join(_FEWEST_FOR_A_TAIL)
-    table = iterations if count == 1 else history.joined_iterations(count)
-    if np.isnan(table["interference"]).all():
-        return None
-    return tail_across(table["interference"], table["measured"], history.packed_updates())

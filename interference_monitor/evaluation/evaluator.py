@@ -73,6 +73,12 @@ class Evaluator:
     def is_outdated(self) -> bool:
         return self._network.is_outdated() or self._target.is_outdated()
 
+    def has_finite_weights(self) -> bool:
+        """The live ones that are trained."""
+        live = (*self._network.live_tensors(), *self._target.live_tensors())
+        sums = [t.detach().sum(dtype=torch.float32) for t in live if t.requires_grad]
+        return not sums or bool(torch.stack(sums).isfinite().all())
+
     def load(self, updates: Sequence[Update], noise_seed: int) -> Saved:
         """Get ready to score and measure `updates`, whose weights are in `snapshots`."""
         self._network.follow_attributes()

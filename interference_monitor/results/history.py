@@ -10,7 +10,7 @@ import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
-from interference_monitor.sampling.statistics import UpdateSample
+from interference_monitor.results.iterations import iteration_table
 
 MIN_ITERATION = 20
 FIXED_ITERATION = 200
@@ -35,6 +35,8 @@ class RunInfo:
     longest_iteration: int = 0
     """The most updates between two changes of the target; 0 if it moves all the time."""
     diverged: bool = False
+    nonfinite_weights_at: int | None = None
+    """The timestep by which weights had become NaN or infinite."""
     monitor_seconds: float = 0.0
     total_seconds: float = 0.0
 
@@ -94,46 +96,14 @@ class History:
     @property
     def iterations(self) -> dict[str, np.ndarray]:
         """A row per iteration that has a measured update, the unfinished last one included."""
-        return self.joined_iterations(1)
+        return iteration_table(*self.labelled_updates())
 
-    def iterations_to_join(self, least: int) -> int:
-        """How many sampled neighbours hold about `least` measured updates."""
+    def labelled_updates(self) -> tuple[np.ndarray, np.ndarray]:
+        """`packed_updates`, and the number of each one's iteration."""
         packed = self.packed_updates()
-        if not len(packed):
-            return 1
-        each = len(packed) / (1 + np.diff(self._iteration_labels(packed)).clip(min=0).sum())
-        return max(1, round(float(min(least / each, packed["one_in"].mean()))))
-
-    def _iteration_labels(self, packed: np.ndarray) -> np.ndarray:
         if self.has_target_iterations:
-            return packed["iteration"].astype(np.int64)
-        windows: np.ndarray = (packed["update"] - 1) // FIXED_ITERATION
-        return windows
-
-    def joined_iterations(self, count: int) -> dict[str, np.ndarray]:
-        """`iterations`, with each `count` neighbours taken as one."""
-        packed = self.packed_updates()
-        harm = pointwise_interference(packed["blocks"].sum(axis=1))
-        labels = self._iteration_labels(packed) // count
-        starts = np.flatnonzero(np.diff(labels, prepend=-1))
-        stops = np.append(starts, len(packed))[1:]
-        tails, means = np.empty((2, len(starts)))
-        for length in np.unique(stops - starts):  # Iterations of one length go together.
-            alike = np.flatnonzero(stops - starts == length)
-            spans = starts[alike, None] + np.arange(length)
-            sample, values = (
-                UpdateSample(packed["update"][spans], packed["one_in"][spans]),
-                harm[spans],
-            )
-            tails[alike] = (sample.tail_mean(values).weights * values).sum(axis=1)
-            means[alike] = (sample.mean(values).weights * values).sum(axis=1)
-        return {
-            "update": packed["update"][stops - 1],
-            "timestep": packed["timestep"][stops - 1],
-            "interference": tails,
-            "mean_interference": means,
-            "measured": stops - starts,
-        }
+            return packed, packed["iteration"].astype(np.int64)
+        return packed, (packed["update"] - 1) // FIXED_ITERATION
 
     @property
     def windows(self) -> dict[str, np.ndarray]:

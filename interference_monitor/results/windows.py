@@ -16,7 +16,7 @@ from interference_monitor.results.history import History, pack
 Axis: TypeAlias = Literal["timestep", "update"]
 
 DEFAULT_WINDOW = 2_000
-NOT_FINITE = "values or targets were NaN or infinite."
+NOT_FINITE = "weights, values or targets were NaN or infinite."
 
 # Initial weights give values of about this size at most, however small the rewards are.
 _INITIAL_Q = 10.0

@@ -1,12 +1,19 @@
-"""Means and tail means of all updates, estimated from the share of them that was measured."""
+"""Means and tail means of all updates, estimated from the share of them that was measured.
+
+Each is a weighted mean of measured values, with no weight below 0, and a tail's weights favour
+the larger values. So mean ≤ tail ≤ max.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from interference_monitor.measures import TAIL_ONE_IN, pointwise_interference, tail_mean
+from interference_monitor.measures import TAIL_ONE_IN
 
 _MAX_GROUPS = 16
+# ½ suits independent values. Those of one run are alike, so they count for a little less.
+_TAIL_OFFSET = 0.65
+_ONLY_THE_LARGEST = 1e-9
 
 
 @dataclass(frozen=True)
@@ -14,68 +21,60 @@ class Estimate:
     """A statistic as a weighted sum of the measured values, and what leaving updates out adds."""
 
     weights: np.ndarray
-    variance: np.ndarray | float = 0.0
+    variance: float = 0.0
+
+
+def tail_share(one_in: np.ndarray) -> np.ndarray:
+    """How much of a sample makes its tail: ⌈n/10⌉ of n if that is all, and else a little less.
+
+    The worst tenth of a sample is milder than that of the whole. If values fall off exponentially,
+    the largest k of n have a mean that depends on (k + ½)/(n + ½) alone, so that is kept.
+
+    >>> tail_share(np.array([[1] * 40, [12] * 40])).round(3).tolist()
+    [[0.1], [0.087]]
+    """
+    measured, total = one_in.shape[-1], one_in.sum(axis=-1, keepdims=True, dtype=np.int64)
+    scale = (measured + _TAIL_OFFSET) / (total + _TAIL_OFFSET)
+    count = (np.ceil(total / TAIL_ONE_IN) + _TAIL_OFFSET) * scale - _TAIL_OFFSET
+    share: np.ndarray = np.maximum(count / measured, _ONLY_THE_LARGEST)
+    return share
+
+
+def tail_weights(values: np.ndarray, masses: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Weights for the mean of the largest `share` of `values`, along the last axis."""
+    order = np.broadcast_to(np.argsort(-values, axis=-1), masses.shape)
+    filled = np.minimum(np.take_along_axis(masses, order, -1).cumsum(axis=-1), share)
+    weights: np.ndarray = np.empty_like(filled)
+    np.put_along_axis(weights, order, np.diff(filled, axis=-1, prepend=0) / share, -1)
+    return weights
 
 
 class UpdateSample:
-    """The measured updates of a stretch of training, in order along the last axis.
+    """The measured updates of a window, with a jackknife for the error of leaving out the rest.
 
     Neighbouring updates are alike, so the jackknife leaves out whole runs of them.
     """
 
     def __init__(self, numbers: np.ndarray, one_in: np.ndarray) -> None:
-        self._total = one_in.sum(axis=-1, dtype=np.int64)
-        self._unmeasured = 1 - numbers.shape[-1] / self._total
-        self.is_whole = not self._unmeasured.any()
-        gaps = np.diff(numbers, axis=-1, prepend=numbers[..., :1]) > 1
-        groups = np.cumsum(gaps, axis=-1) % _MAX_GROUPS
-        count = groups.max(axis=-1) + 1
-        self._groups = np.where((count > 1) & (self._unmeasured > 0), count, 0)
-        # Axis 0 holds the whole sample, then the sample without each group.
-        left_out = np.arange(-1, self._groups.max()).reshape(-1, *[1] * numbers.ndim)
-        self._is_partial = ((left_out >= 0) & (left_out < self._groups[..., None]))[..., 0]
-        masses = one_in * ((groups != left_out) | ~self._is_partial[..., None])
-        self._masses = masses / masses.sum(axis=-1, keepdims=True)
+        self._unmeasured = 1 - len(numbers) / one_in.sum()
+        self.is_whole = not self._unmeasured
+        self._tail_share = tail_share(one_in)
+        groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) > 1) % _MAX_GROUPS
+        count = 0 if self.is_whole or not groups.any() else groups.max() + 1
+        # The whole sample, then the sample without each group.
+        masses = one_in * (groups != np.arange(-1, count)[:, None])
+        self._masses = masses / masses.sum(axis=1, keepdims=True)
 
     def mean(self, values: np.ndarray) -> Estimate:
-        return Estimate(self._masses[0], self._variance(self._masses, values))
+        return self._estimate(self._masses, values)
 
     def tail_mean(self, values: np.ndarray) -> Estimate:
-        """`measures.tail_mean` if all were measured. Few samples read low, which this corrects."""
-        order = np.argsort(-values, axis=-1)[None]
-        tail = (np.ceil(self._total / TAIL_ONE_IN) / self._total)[..., None]
-        filled = np.minimum(np.take_along_axis(self._masses, order, -1).cumsum(axis=-1), tail)
-        weights = np.empty_like(filled)
-        np.put_along_axis(weights, order, np.diff(filled, axis=-1, prepend=0) / tail, -1)
-        factor = self._unmeasured * (1 - 1 / np.maximum(self._groups, 1))
-        bias = factor[..., None] * (weights - weights[0]).sum(axis=0)
-        return Estimate(weights[0] - bias, self._variance(weights, values))
+        """`measures.tail_mean` if all were measured."""
+        return self._estimate(tail_weights(values, self._masses, self._tail_share), values)
 
-    def _variance(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-        statistics, groups = (weights * values).sum(axis=-1), np.maximum(self._groups, 1)
-        centre = (statistics * self._is_partial).sum(axis=0) / groups
-        squares = (((statistics - centre) * self._is_partial) ** 2).sum(axis=0)
-        student = np.where(groups > 4, (groups - 1) / np.maximum(groups - 3, 1), 3)  # t's variance
-        variance = student * self._unmeasured * (groups - 1) / groups * squares
-        return np.where((groups == 1) & (self._unmeasured > 0), np.nan, variance)
-
-
-def tail_across(tails: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> float:
-    """The tail mean of the iterations' `tails`, each estimated from the next `counts` `rows`.
-
-    The worst of noisy estimates are partly noise. So each is first drawn towards their mean, until
-    their spread is the part that two halves of the sample agree on.
-    """
-    starts, finite = np.cumsum(counts) - counts, ~np.isnan(tails)
-    unmeasured = 1 - counts / np.add.reduceat(rows["one_in"], starts, dtype=np.int64)
-    sampled = finite & (unmeasured > 0)
-    if not sampled.any():
-        return tail_mean(tails[finite])
-    harm = pointwise_interference(rows["blocks"].sum(axis=1))
-    is_odd_run = np.cumsum(np.diff(rows["update"], prepend=0) > 1) % 2 == 1
-    halves = np.fmax.reduceat(np.where([is_odd_run, ~is_odd_run], harm, np.nan), starts, axis=1)
-    odd, even = np.where(np.isnan(halves), halves[::-1], halves)[:, sampled]
-    noise, spread = np.var(odd - even), np.var(odd + even)  # Rulon's split-half reliability
-    noise_share = unmeasured[finite] * (min(noise / spread, 1) if spread else 0)
-    tails = tails[finite]
-    return tail_mean(tails - (tails - tails.mean()) * (1 - np.sqrt(1 - noise_share)))
+    def _estimate(self, weights: np.ndarray, values: np.ndarray) -> Estimate:
+        if not (groups := len(weights) - 1):
+            return Estimate(weights[0], 0.0 if self.is_whole else np.nan)
+        student = (groups - 1) / (groups - 3) if groups > 4 else 3  # the variance of t
+        spread = (groups - 1) * (weights[1:] @ values).var()
+        return Estimate(weights[0], float(student * self._unmeasured * spread))

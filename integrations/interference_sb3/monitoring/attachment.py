@@ -70,10 +70,10 @@ class Attachment:
         is_first = not self._run.history.info.td_error
         learner = learner_for(model)
         self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
+        self._feed.start()
         watch.follow(learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
         watch.write_to(*internals.log_destination(model))
-        self._feed.start()
         for note in _notes(model, self._run, is_first):
             watch.note(note)
         self._hook(learner)

@@ -108,6 +108,7 @@ class InterferenceCallback(BaseCallback):
         if not isinstance(model, OffPolicyAlgorithm):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")
         self.close()
+        internals.give_logger(model)
         self._attach(model, None)
         try:
             yield self

@@ -22,7 +22,7 @@ class Feed:
         self._last_episode = (model.ep_info_buffer or [None])[-1]
 
     def start(self) -> None:
-        """Called once the set-up has been accepted."""
+        """Bring what has been stored already."""
 
     def on_step(self, loop: dict[str, Any]) -> int:
         """Called before SB3 stores a step. Returns after how many steps to call it again."""
