@@ -14,6 +14,7 @@ from benchmarks import (
     precision,
     report,
     scaling,
+    thinning,
     transfer,
     transfer_cost,
 )
@@ -22,6 +23,7 @@ from benchmarks.workloads import WORKLOADS
 PARTS = {
     "cost": cost.run,
     "precision": precision.run,
+    "thinning": thinning.run,
     "growth": growth.run,
     "algorithms": algorithms.run,
     "learning": learning.check_defaults,

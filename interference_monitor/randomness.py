@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+
+from interference_monitor.interception import Function
 
 _TRIES = 8
 _SECONDS_FOR_OTHER_THREADS = 0.2
@@ -26,11 +27,10 @@ _FILLS: dict[Any, Any] = {
 }
 
 
-class OwnNoise(TorchFunctionMode):
-    """Inside, and in this thread only, torch's samplers draw from generators of our own."""
+class OwnNoise:
+    """A handler for `Intercept` that gives torch's samplers generators of our own."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.was_drawn = False
         self.seed(0)
 
@@ -38,10 +38,7 @@ class OwnNoise(TorchFunctionMode):
         self._seed = seed
         self._generators: dict[str, torch.Generator] = {}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def __call__(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         if func in _FILLS and "generator" not in kwargs:
             func, args, kwargs = _FILLS[func], (torch.empty_like(*args, **kwargs),), {}
         if func in _SAMPLERS and kwargs.get("generator") is None:

@@ -56,6 +56,7 @@ FORWARDS = {
     "functional": lambda net, x: net.out(functional.leaky_relu(net.second(x.relu()), 0.3)),
     "in place": lambda net, x: net.out(functional.elu(net.second(x), inplace=True)),
     "layer used twice": lambda net, x: net.out(net.second(net.second(x).relu())),
+    "layer norm": lambda net, x: net.out(functional.layer_norm(net.second(x), [8], eps=0.1).relu()),
     "scaled output": lambda net, x: 3 * net.out(net.second(x)),
     "branching": lambda net, x: net.out(net.second(x if x.isfinite().all() else -x)),
     "residual": residual,
@@ -210,18 +211,23 @@ def test_an_update_asks_nothing_of_the_host(monkeypatch):
         assert not reads.isdisjoint(calls)
 
 
-def test_one_forward_pass_an_update():
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(64, elementwise_affine=False)])
+def test_one_forward_pass_an_update(norm):
     network = mlp(64)
+    network.insert(3, norm)
     optimizer = torch.optim.Adam(network.parameters())
     learner = QLearner(network, mlp(64))
     monitor = InterferenceMonitor.paper(learner, eval_set=ROWS, companions=False).attach(optimizer)
     for _ in range(100):
         step(network, optimizer)
+    calls = []
     with FlopCounterMode(display=False) as one_pass:
         network(tensors(ROWS.observations))
-    with FlopCounterMode(display=False) as measuring:
+    counting = nn.modules.module.register_module_forward_pre_hook(lambda *_: calls.append(1))
+    with counting, FlopCounterMode(display=False) as measuring:
         assert len(monitor.history.updates["update"]) == 100
     assert 100 < measuring.get_total_flops() / one_pass.get_total_flops() < 110
+    assert len(calls) < 20  # All updates go through each layer together.
 
 
 def test_a_whole_loop(tmp_path):

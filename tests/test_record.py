@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 from stable_baselines3.common.logger import configure
 
@@ -47,6 +48,15 @@ def test_a_stopped_process(signal, last, tmp_path):
     timesteps = read_record(tmp_path / "DQN_1").updates["timestep"]
     assert list(timesteps) == list(range(22, last + 1, 2))
     assert max(curve(tmp_path / "DQN_1", "interference/tail")) == last
+
+
+def test_the_record_tells_tasks_apart_by_their_options():
+    def task(**options):
+        callback = InterferenceCallback()
+        small(env=gymnasium.make("CartPole-v1", **options)).learn(1, callback=callback)
+        return callback.history.info.setup["task"]
+
+    assert task() == task(render_mode="rgb_array") != task(sutton_barto_reward=True)
 
 
 def test_a_cut_at_any_byte_keeps_the_whole_windows(run, tmp_path):

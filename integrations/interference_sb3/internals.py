@@ -87,8 +87,11 @@ def _task(model: Any) -> Any:
     """The first environment, as it prints with its wrappers; failing that, its spaces."""
     env = getattr(model.get_env(), "unwrapped", None)
     if isinstance(env, DummyVecEnv):
-        return env.envs[0]
+        options = dict(getattr(env.envs[0].unwrapped.spec, "kwargs", {}))
+        options.pop("render_mode", None)
+        return f"{env.envs[0]}{options or ''}"
     if isinstance(env, SubprocVecEnv):
+        # Not its `spec`: a worker that cannot pickle its answer dies, and the run with it.
         return env.env_method("__repr__", indices=0)[0]
     return model.observation_space
 

@@ -1,18 +1,18 @@
 """Signals that tell what interference alone does not, taken on the probe."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from interference_monitor.evaluation.blocks import layer_of
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import Snapshots
 from interference_monitor.evaluation.tracing import ACTIVATIONS, Structure
+from interference_monitor.interception import Function, Intercept
 from interference_monitor.sampling.probe import Probe
 from interference_monitor.sampling.schedule import Update
 from interference_monitor.td import Batch, Learner, join_outputs
@@ -159,23 +159,20 @@ class Companions:
         return self._learner.greedy_actions(self._replica.module, batch)
 
 
-class _Activity(TorchFunctionMode):
+class _Activity:
     """Adds up each layer's mean |activation|, and keeps the weighted inputs of the heads."""
 
     def __init__(self, layers: dict[int, str], heads: set[int]) -> None:
-        super().__init__()
         self._layers, self._heads = layers, heads
         self.activity: dict[str, torch.Tensor] = {}
         self.features: dict[int, list[torch.Tensor]] = {}
 
-    def weighing(self, weights: torch.Tensor) -> "_Activity":
+    def weighing(self, weights: torch.Tensor) -> Intercept:
         self._weights, self._layer = weights, ""
-        return self
+        return Intercept(self._note)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def _note(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         weights = self._weights
         if len(args) > 1 and id(args[1]) in self._layers:
             self._layer = self._layers[id(args[1])]

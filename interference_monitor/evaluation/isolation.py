@@ -1,17 +1,16 @@
 """Keeps the monitor's passes apart from training: its layers, precision and compiled code."""
 
-import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from interference_monitor.evaluation.replica import Replica
-from interference_monitor.evaluation.tracing import tensors_in
+from interference_monitor.interception import Function, Intercept, Stop, tensors_in
 from interference_monitor.randomness import OwnNoise, draws_global_numbers
 from interference_monitor.td import Batch, Learner, join_outputs
 
@@ -43,20 +42,18 @@ class Isolation:
             return join_outputs(learner.forward(network.module, batch))
 
         def targets_and_actions() -> None:
-            with self._noise:
+            with Intercept(self._noise):
                 learner.freeze(target.module, batch)
                 learner.greedy_actions(network.module, batch)
 
         with torch.no_grad(), _eager():
-            with _Inspection([*network.live_tensors(), *target.live_tensors()]) as inspection:
-                first = values()
-                targets_and_actions()
-            is_steady = torch.allclose(first, values(), rtol=1e-4, atol=1e-6, equal_nan=True)
+            live = [*network.live_tensors(), *target.live_tensors()]
+            self._calls_compiled_code = _inspect([values, targets_and_actions], live)
+            is_steady = torch.allclose(values(), values(), rtol=1e-4, atol=1e-6, equal_nan=True)
             if not is_steady or draws_global_numbers(values, self._device):
                 raise ValueError(_NOISY_VALUE)
             if draws_global_numbers(targets_and_actions, self._device):
                 raise ValueError(_NOISY_TARGET)
-        self._calls_compiled_code = inspection.saw_compiled_code
 
     def seed(self, seed: int) -> None:
         """Of the noise in targets."""
@@ -70,44 +67,37 @@ class Isolation:
             if self._calls_compiled_code:
                 stack.enter_context(_eager())
             if self._noise.was_drawn:
-                stack.enter_context(self._noise)
+                stack.enter_context(Intercept(self._noise))
             yield
 
 
-class _ReachedLiveTensor(BaseException):
-    """Not an `Exception`, so that no handler inside a network's `forward` catches it."""
+def _inspect(passes: list[Callable[[], object]], live: list[torch.Tensor]) -> bool:
+    """Whether `passes` call compiled code. One is stopped before it touches a `live` tensor."""
+    forbidden, depth, packages = set(map(id, live)), len(_calling_packages()), set()
 
-
-class _Inspection(TorchFunctionMode):
-    """Stops a pass before it touches a live tensor, and sees whether it calls compiled code."""
-
-    def __init__(self, live: list[torch.Tensor]) -> None:
-        super().__init__()
-        self._live = set(map(id, live))
-        self._callers = {frame for frame, _ in traceback.walk_stack(None)}
-        self.saw_compiled_code = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not self._live.isdisjoint(map(id, tensors_in((args, tuple(kwargs.values()))))):
-            raise _ReachedLiveTensor
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            if frame in self._callers:
-                break
-            self.saw_compiled_code |= frame.f_globals.get("__package__") == "torch._dynamo"
+    def inspect_call(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not forbidden.isdisjoint(map(id, tensors_in((args, tuple(kwargs.values()))))):
+            raise Stop
+        packages.update(_calling_packages()[:-depth])
         return func(*args, **kwargs)
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
-        self._callers.clear()
-        if kind is _ReachedLiveTensor:
-            raise ValueError(_SHARED) from None
-        if isinstance(error, Exception) and not isinstance(error, ValueError | MemoryError):
-            raise ValueError(
-                f"A copy of the network fails in evaluation mode on a real observation: {error!r}."
-            ) from error
+    try:
+        with Intercept(inspect_call):
+            for run in passes:
+                run()
+    except Stop:
+        raise ValueError(_SHARED) from None
+    except (ValueError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        problem = "A copy of the network fails in evaluation mode on a real observation"
+        raise ValueError(f"{problem}: {error!r}.") from error
+    return "torch._dynamo" in packages
+
+
+def _calling_packages() -> list[str]:
+    """Innermost first."""
+    return [frame.f_globals.get("__package__", "") for frame, _ in walk_stack(currentframe())]
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from inspect import isfunction
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+
+from interference_monitor.interception import Function, Intercept
 
 # A tensor is looked up by its place each time, because modules may rebind their buffers.
 Slot: TypeAlias = tuple[dict[str, Any], str]
@@ -91,15 +91,9 @@ def _slots(module: nn.Module) -> dict[str, Slot]:
     return dict(slots.values())
 
 
-class _CopyDetached(TorchFunctionMode):
+def _copy_detached(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Lets `deepcopy` pass tensors with a gradient history, which distributions hold on to."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.Tensor.__deepcopy__:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+    return args[0].detach().clone() if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs)
 
 
 def _is_compiled_wrapper(module: nn.Module) -> bool:
@@ -126,7 +120,7 @@ def _private_copy(module: nn.Module) -> nn.Module:
             if isinstance(value, torch.optim.Optimizer):
                 replacements[id(value)] = None
     try:
-        with _CopyDetached():
+        with Intercept(_copy_detached):
             # `torch.compile` wraps modules and methods. The copy takes what they wrap.
             for part in reversed(list(module.modules())):
                 if _is_compiled_wrapper(part):

@@ -1,14 +1,15 @@
 """What one traced forward pass tells about a network: its layers' order, heads and dense end."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import Parameter, functional
-from torch.overrides import TorchFunctionMode
 
+from interference_monitor.interception import Function, Intercept, Stop, tensors_in
 from interference_monitor.td import Outputs
 
 # A fresh layer output may be overwritten, which saves a pass over memory.
@@ -63,84 +64,56 @@ class _Call:
     sources: list["_Call | None"]
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[_Call] = []
-        self.made_by: dict[int, _Call] = {}
-        self._alive: list[torch.Tensor] = []  # so that no id is used twice
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        outputs = list(tensors_in(args[0] if func is torch.Tensor.__setitem__ else result))
-        if outputs:
-            inputs = list(tensors_in((args, tuple(kwargs.values()))))
-            call = _Call(func, args, kwargs, inputs, [self.made_by.get(id(t)) for t in inputs])
-            self.calls.append(call)
-            self.made_by.update({id(output): call for output in outputs})
-            self._alive += outputs
-        return result
-
-
 def trace(forward: Callable[[], Outputs], tensors: list[torch.Tensor]) -> Structure:
     """Run `forward` once and see how it uses `tensors`."""
-    with _Recorder() as recorder:
+    calls: list[_Call] = []
+    made_by: dict[int, _Call] = {}
+    alive: list[torch.Tensor] = []  # so that no id is used twice
+
+    def record(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if made := list(tensors_in(args[0] if func is torch.Tensor.__setitem__ else result)):
+            inputs = list(tensors_in((args, tuple(kwargs.values()))))
+            calls.append(_Call(func, args, kwargs, inputs, [made_by.get(id(t)) for t in inputs]))
+            made_by.update(dict.fromkeys(map(id, made), calls[-1]))
+            alive.extend(made)
+        return result
+
+    with Intercept(record):
         outputs = list(tensors_in(forward()))
     if not outputs:
         raise ValueError("The network must return a tensor or a tuple of tensors.")
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-    ends = [recorder.made_by[id(output)] for output in outputs]
+    ends = [made_by[id(output)] for output in outputs]
     upstream = _upstream(ends, stop_at=lambda _: False)
     used = [
         numbers[id(tensor)]
-        for call in recorder.calls
+        for call in calls
         if call in upstream
         for tensor in call.inputs
         if id(tensor) in numbers
     ]
-    towers = _towers(ends, recorder.calls, numbers)
+    towers = _towers(ends, calls, numbers)
     return Structure(
         list(dict.fromkeys(used)), _heads(ends, numbers), towers, tuple(outputs[0].shape[1:])
     )
 
 
-class _Reached(BaseException):
-    """Not an `Exception`, so that no handler inside a network's `forward` catches it."""
-
-
-class _StopAtLayer(TorchFunctionMode):
-    def __init__(self, weight: torch.Tensor) -> None:
-        super().__init__()
-        self._weight = weight
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is functional.linear and len(args) > 1 and args[1] is self._weight:
-            raise _Reached(args[0])
-        return func(*args, **(kwargs or {}))
-
-
 def input_of_layer(forward: Callable[[], Outputs], weight: torch.Tensor) -> torch.Tensor:
     """Run `forward` only as far as the linear layer with `weight`, and return its input."""
+
+    def stop_there(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if func is functional.linear and len(args) > 1 and args[1] is weight:
+            raise Stop(args[0])
+        return func(*args, **kwargs)
+
     try:
-        with _StopAtLayer(weight):
+        with Intercept(stop_there):
             forward()
-    except _Reached as reached:
-        features: torch.Tensor = reached.args[0]
+    except Stop as stop:
+        features: torch.Tensor = stop.args[0]
         return features
     raise RuntimeError("The network skipped a layer that it used when training started.")
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from tensors_in(part)
 
 
 def _upstream(ends: list[_Call], stop_at: Callable[[_Call], bool]) -> set[_Call]:
@@ -189,6 +162,8 @@ def _towers(
         while call is not None and readers[call] == (0 if call is end else 1):
             if call.func in ACTIVATIONS and call.args:
                 activations.insert(0, _activation(call))
+            elif _is_plain_layer_norm(call):
+                activations.insert(0, partial(_normalise_units, eps=call.kwargs["eps"]))
             elif is_dense(call):
                 weight, *bias = (numbers[id(tensor)] for tensor in call.inputs[1:])
                 tower.insert(0, DenseLayer(weight, bias[0] if bias else None, tuple(activations)))
@@ -199,6 +174,18 @@ def _towers(
         towers.append(tower)
         features.add(start)
     return towers if len(features) == 1 and all(towers) else []
+
+
+def _is_plain_layer_norm(call: _Call) -> bool:
+    """One with no weights, over the units of a dense layer."""
+    has_one_input = [tensor.ndim for tensor in call.inputs] == [2]
+    return call.func is functional.layer_norm and has_one_input and len(call.args[1]) == 1
+
+
+def _normalise_units(hidden: torch.Tensor, eps: float) -> torch.Tensor:
+    """Towers keep their units on axis 1."""
+    hidden -= hidden.mean(dim=1, keepdim=True)
+    return hidden.mul_(hidden.square().mean(dim=1, keepdim=True).add_(eps).rsqrt_())
 
 
 def _activation(call: _Call) -> Callable[[torch.Tensor], torch.Tensor]:
