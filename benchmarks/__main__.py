@@ -14,6 +14,7 @@ from benchmarks import (
     precision,
     report,
     scaling,
+    steady,
     thinning,
     transfer,
     transfer_cost,
@@ -36,6 +37,7 @@ PARTS = {
     "heat": transfer.heat,
     "transfer-cost": transfer_cost.run,
     "scaling": scaling.run,
+    "steady-time": steady.times,
     "claims": claims.run,
     "pointwise": pointwise.run,
 }

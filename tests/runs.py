@@ -58,7 +58,7 @@ def small(algorithm=DQN, env="CartPole-v1", policy_kwargs=None, policy=None, **o
     if issubclass(algorithm, tuple(OFF_POLICY)):
         settings |= {"learning_starts": 20, "batch_size": 16, "buffer_size": 2_000, "train_freq": 2}
     else:
-        settings |= {"n_steps": 16} | ({} if algorithm is A2C else {"batch_size": 8})
+        settings |= {"n_steps": 16} | ({} if issubclass(algorithm, A2C) else {"batch_size": 8})
     if issubclass(algorithm, DQN | QRDQN):
         settings["target_update_interval"] = 50
     space = getattr(env, "observation_space", gymnasium.spaces.Discrete(1))

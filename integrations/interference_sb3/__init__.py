@@ -1,5 +1,6 @@
 """Interference monitoring for Stable-Baselines3, algorithms that interfere less, and transfer."""
 
+from interference_sb3 import steady
 from interference_sb3.greedy.callback import ForgettingCallback
 from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.policies import OMLPolicy, OnlineAwarePolicy, ORLPolicy, SRNNPolicy
@@ -41,4 +42,5 @@ __all__ = [
     "grad_cam_image",
     "pretrain",
     "random_observations",
+    "steady",
 ]

@@ -1,11 +1,13 @@
 """RL Zoo with our algorithms added: `python -m interference_sb3.zoo train --algo fqi ...`.
 
 `--algo dqn` stays SB3's; ours is `fast_dqn`. Without `-c`, the algorithm's own defaults apply.
+With `--steady`, dqn, a2c, ppo, sac and td3 are the steady classes, on the Zoo's own settings.
 """
 
 import sys
 from importlib import import_module
 
+from interference_sb3 import steady
 from interference_sb3.value_based.algorithms import API, DQN, FQI
 
 ALGORITHMS = {"fast_dqn": DQN, "fqi": FQI, "api": API}
@@ -31,6 +33,9 @@ def main(arguments: list[str]) -> None:
         raise SystemExit("Usage: python -m interference_sb3.zoo {train,enjoy} [RL Zoo's options]")
     command, *options = arguments
     zoo.ALGOS.update(ALGORITHMS)
+    if "--steady" in options:
+        options.remove("--steady")
+        zoo.ALGOS.update({name.lower(): getattr(steady, name) for name in steady.__all__})
     if command == "train" and any(o.removeprefix("--algo=") in ALGORITHMS for o in options):
         options = ["--conf-file", "interference_sb3.zoo", *options]  # A later one wins.
     sys.argv[1:] = options

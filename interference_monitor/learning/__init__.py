@@ -1,7 +1,17 @@
-"""Update rules for a Q-network and the cosine gate, on plain torch modules."""
+"""Update rules for a Q-network, remedies for forgetting and the cosine gate, on plain torch."""
 
+from interference_monitor.learning.action_gap import GAP_SHARE, gap_penalty
+from interference_monitor.learning.averaging import WeightAverage, resting_copy
 from interference_monitor.learning.gate import CosineGate, GateMode
-from interference_monitor.learning.shortcuts import ReluNetwork
+from interference_monitor.learning.head_rate import HeadRate, heads_apart
+from interference_monitor.learning.hold import Choices, Family, Gaussians, Hold, Switches
+from interference_monitor.learning.layer_norm import (
+    Normalised,
+    add_layer_norm,
+    match_layer_norm,
+    normalised_layers,
+)
+from interference_monitor.learning.shortcuts import ReluNetwork, clip_gradients
 from interference_monitor.learning.stages import (
     OML,
     ORL,
@@ -13,16 +23,32 @@ from interference_monitor.learning.stages import (
 from interference_monitor.learning.trainer import Bootstrap, Minibatch, Trainer
 
 __all__ = [
+    "GAP_SHARE",
     "OML",
     "ORL",
     "SRNN",
     "Bootstrap",
+    "Choices",
     "CosineGate",
+    "Family",
     "GateMode",
+    "Gaussians",
+    "HeadRate",
+    "Hold",
     "Joint",
     "Minibatch",
+    "Normalised",
     "OnlineAware",
     "ReluNetwork",
+    "Switches",
     "Trainer",
     "UpdateRule",
+    "WeightAverage",
+    "add_layer_norm",
+    "clip_gradients",
+    "gap_penalty",
+    "heads_apart",
+    "match_layer_norm",
+    "normalised_layers",
+    "resting_copy",
 ]

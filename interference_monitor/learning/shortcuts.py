@@ -1,6 +1,8 @@
 """On a small network, autograd and `Optimizer.step` take longer than the arithmetic they run."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,29 +12,62 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _relu_backward = torch.ops.aten.threshold_backward.default
+_layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
+_LAYER_NORM_EPS = 1e-5
+
+
+class Pass(NamedTuple):
+    """What a forward pass leaves for the backward one."""
+
+    outputs: torch.Tensor
+    inputs: list[torch.Tensor]
+    """Of each layer."""
+    norms: list[tuple[Any, ...]]
+    """The input of each LayerNorm, its shape, its mean and its inverse deviation."""
 
 
 class ReluNetwork:
-    """Linear layers with biases and a ReLU between each two, differentiated by hand."""
+    """Linear layers with biases and a ReLU between each two, differentiated by hand.
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    :param normalised: whether each ReLU comes after a LayerNorm without parameters.
+    """
+
+    def __init__(self, layers: Sequence[nn.Linear], normalised: bool = False) -> None:
         self._layers = [(layer.weight, layer.bias) for layer in layers]
+        self._normalised = normalised
 
-    def forward(self, inputs: torch.Tensor) -> list[torch.Tensor]:
-        """The input of each layer, then the output. Call both passes without gradients."""
-        values = [inputs]
+    def forward(self, inputs: torch.Tensor) -> Pass:
+        """Call both passes without gradients."""
+        values, norms = [inputs], []
         for weight, bias in self._layers[:-1]:
-            values.append(functional.linear(values[-1], weight, bias).relu_())
-        return [*values, functional.linear(values[-1], *self._layers[-1])]
+            hidden = raw = functional.linear(values[-1], weight, bias)
+            if self._normalised:
+                shape = bias.shape
+                hidden, *moments = torch.native_layer_norm(raw, shape, None, None, _LAYER_NORM_EPS)
+                norms.append((raw, shape, *moments))
+            values.append(hidden.relu_())
+        return Pass(functional.linear(values[-1], *self._layers[-1]), values, norms)
 
-    def backward(self, values: list[torch.Tensor], gradient: torch.Tensor) -> None:
+    def backward(self, forward: Pass, gradient: torch.Tensor) -> None:
         """Set each parameter's `grad`, given the gradient at the output."""
         for index in reversed(range(len(self._layers))):
-            weight, bias = self._layers[index]
-            weight.grad = gradient.T.mm(values[index]) if weight.requires_grad else None
+            (weight, bias), inputs = self._layers[index], forward.inputs[index]
+            weight.grad = gradient.T.mm(inputs) if weight.requires_grad else None
             bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
             if index:
-                gradient = _relu_backward(gradient.mm(weight), values[index], 0)
+                gradient = _relu_backward(gradient.mm(weight), inputs, 0)
+            if index and self._normalised:
+                norm, only_inputs = forward.norms[index - 1], (True, False, False)
+                gradient = _layer_norm_backward(gradient, *norm, None, None, only_inputs)[0]
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> None:
+    """`clip_grad_norm_`, without its sorting by device and type."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if gradients and max_norm < math.inf:
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if not norm.is_cpu or norm.item() > max_norm:
+            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 def zero_grad(optimizer: torch.optim.Optimizer) -> None:
@@ -47,38 +82,44 @@ def zero_grad(optimizer: torch.optim.Optimizer) -> None:
 
 def step(optimizer: torch.optim.Optimizer) -> None:
     """`optimizer.step()`, straight to the kernel for a fused Adam that nobody has hooked."""
-    group = optimizer.param_groups[0]
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-    states = list(map(optimizer.state.get, parameters))
-    if not (
+    groups = optimizer.param_groups
+    moving = [[p for p in group["params"] if p.grad is not None] for group in groups]
+    states = [list(map(optimizer.state.get, parameters)) for parameters in moving]
+    if (
         type(optimizer) is torch.optim.Adam
-        and group["fused"]
-        and len(optimizer.param_groups) == 1
-        and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
+        and all(map(_is_plain_and_fused, groups))
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
         and "step" not in vars(optimizer)  # a scheduler wraps it
-        and states
-        and all(states)
+        and all(part and all(part) for part in states)
     ):
+        with torch.no_grad():
+            for arguments in zip(groups, moving, states, strict=True):
+                _fused_adam(*arguments)
+    else:
         optimizer.step()
-        return
-    averages, squares, steps = ([state[name] for state in states if state] for name in _STATE)
-    with torch.no_grad():
-        # On the CPU a Python number would be made a tensor anew for each parameter.
-        torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
-        torch._fused_adam_(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            averages,
-            squares,
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=0.0,
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
+
+
+def _is_plain_and_fused(group: dict[str, Any]) -> bool:
+    return group["fused"] and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
+
+
+def _fused_adam(group: dict[str, Any], parameters: list[Any], states: list[Any]) -> None:
+    averages, squares, steps = ([state[name] for state in states] for name in _STATE)
+    # On the CPU a Python number would be made a tensor anew for each parameter.
+    torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+    torch._fused_adam_(
+        parameters,
+        [parameter.grad for parameter in parameters],
+        averages,
+        squares,
+        [],
+        steps,
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=0.0,
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=False,
+    )

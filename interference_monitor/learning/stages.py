@@ -200,9 +200,9 @@ def _backward(trainer: Trainer, batch: Minibatch) -> torch.Tensor:
     trainer.clear_gradients()
     if network.by_hand is not None and isinstance(batch.observations, torch.Tensor):
         with torch.no_grad():
-            values = network.by_hand.forward(batch.observations.float())
-            gradient, errors = trainer.gradient(values[-1], batch.actions, targets)
-            network.by_hand.backward(values, gradient)
+            forward = network.by_hand.forward(batch.observations.float())
+            gradient, errors = trainer.gradient(forward.outputs, batch.actions, targets)
+            network.by_hand.backward(forward, gradient)
         return errors
     q = network(batch.observations)
     gradient, errors = trainer.gradient(q, batch.actions, targets)

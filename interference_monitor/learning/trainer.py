@@ -117,12 +117,8 @@ class Trainer:
             parameter.grad = None
 
     def finish_gradients(self) -> None:
-        """Clip as `clip_grad_norm_`, without its sorting by device and type. Then run the hooks."""
-        gradients = [p.grad for p in self.network.parameters if p.grad is not None]
-        if gradients and self.max_grad_norm < math.inf:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            if not norm.is_cpu or norm.item() > self.max_grad_norm:
-                torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        """Clip, then run the hooks."""
+        shortcuts.clip_gradients(self.network.parameters, self.max_grad_norm)
         for hook in self.gradient_hooks:
             hook()
 

@@ -2,6 +2,7 @@
 
 from interference_sb3.studies.accuracy import compare_with_truth
 from interference_sb3.studies.rehearsal import fine_tune
+from interference_sb3.studies.steadiness import compare
 from interference_sb3.studies.training import train
 
-__all__ = ["compare_with_truth", "fine_tune", "train"]
+__all__ = ["compare", "compare_with_truth", "fine_tune", "train"]

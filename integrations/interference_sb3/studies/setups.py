@@ -8,14 +8,17 @@ from typing import Annotated, Any, Literal
 import gymnasium
 from pydantic import Field
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from interference_monitor.studies import checked_arguments
 from interference_sb3.greedy.callback import ForgettingCallback
 from interference_sb3.greedy.rollouts import evaluation_env
 from interference_sb3.monitoring.callback import InterferenceCallback
+from interference_sb3.steady.base import Steady
 from interference_sb3.value_based.algorithms import DQN
 
 EVALUATIONS = 50
@@ -41,8 +44,9 @@ class Setup:
         algorithm: str = "DQN",
         policy: str = "MlpPolicy",
         n_envs: Annotated[int, Field(gt=0, le=4_096)] = 1,
+        normalize: bool = False,
         env_kwargs: dict[str, Any] | None = None,
-        recipe: Literal["default", "paper", "both"] = "default",
+        recipe: Literal["default", "paper", "both", "none"] = "default",
         monitor: dict[str, Any] | None = None,
         evaluation: dict[str, Any] | None = None,
         scored_share: Annotated[float, Field(gt=0, le=1)] = 0.5,
@@ -54,11 +58,13 @@ class Setup:
         if isinstance(options.get("train_freq"), list):
             options["train_freq"] = tuple(options["train_freq"])
         envs = make_vec_env(lambda: gymnasium.make(env, **env_kwargs or {}), n_envs)
+        if normalize:
+            envs = VecNormalize(envs, gamma=options.get("gamma", 0.99))
         self.model = _class("algorithm", algorithm, _ALGORITHMS)(policy, envs, seed=seed, **options)
         envs.seed(seed * n_envs)  # SB3's `seed + index` would give two runs the same episodes.
 
         make = InterferenceCallback if recipe == "default" else InterferenceCallback.paper
-        self.monitors = {"": make(**monitor or {})}
+        self.monitors = {} if recipe == "none" else {"": make(**monitor or {})}
         """By the prefix of their figures."""
         if recipe == "both":
             self.monitors["default/"] = InterferenceCallback(name="default")
@@ -68,10 +74,11 @@ class Setup:
         self._eval_env = evaluation_env(env, options["n_eval_episodes"], **env_kwargs or {})
         self.greedy = ForgettingCallback(self._eval_env, **options)
 
-    def learn(self, timesteps: int, logger: Logger) -> None:
+    def learn(self, timesteps: int, logger: Logger, *more: BaseCallback) -> None:
         self.model.set_logger(logger)
         try:
-            self.model.learn(timesteps, [*self.monitors.values(), self.greedy], log_interval=100)
+            callbacks = [*self.monitors.values(), self.greedy, *more]
+            self.model.learn(timesteps, callbacks, log_interval=100)
         finally:
             resources: Any = *self.monitors.values(), logger, self.model.env, self._eval_env
             for resource in resources:
@@ -86,6 +93,9 @@ def typed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"net_arch", *_CLASS_OPTIONS}:
         raise ValueError(f"Unknown key `{name}`. Did you mean `policy_kwargs.{name}`?")
     functions = [Setup, DQN if issubclass(algorithm, DQN) else algorithm]  # FQI passes all on.
+    if issubclass(algorithm, Steady):  # So does this, to the SB3 class among its bases.
+        stock = next(cls for cls in algorithm.__mro__ if not issubclass(cls, Steady))
+        functions = [Setup, _steady_options, stock]
     values = checked_arguments(functions, given, reserved=("seed", "tensorboard_log"))
     policy, known = values.get("policy", "MlpPolicy"), algorithm.policy_aliases
     if policy not in known:
@@ -101,6 +111,10 @@ def typed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(number := numbers.get(name), int | float) and not low <= number <= high:
             raise ValueError(f"`{name}` must be from {low} to {high}, but is {number}.")
     return values
+
+
+def _steady_options(remedies: list[str] | None = None) -> None:
+    """What a steady class adds to SB3's arguments, in the type that TOML gives."""
 
 
 def _checked_policy_kwargs(policy: Any, given: dict[str, Any]) -> dict[str, Any]:

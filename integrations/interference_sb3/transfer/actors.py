@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch.nn import functional
 
 from interference_monitor import Replica, map_observations, private_rngs
+from interference_monitor.learning import match_layer_norm
 from interference_monitor.transfer import (
     Actor,
     Layer,
@@ -326,5 +327,6 @@ def _load_policy(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
         policy = fields["policy_class"](
             fields["observation_space"], fields["action_space"], lambda _: 0.0, **options
         )
+    match_layer_norm(policy, weights["policy"])  # as a steady model's has
     policy.load_state_dict(weights["policy"])
     return policy, fields

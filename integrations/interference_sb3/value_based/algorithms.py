@@ -113,6 +113,9 @@ class DQN(stable_baselines3.DQN):
         finally:
             self.policy.q_net = online
 
+    _greedy_predicts: ClassVar[tuple[Any, ...]] = (predict,)
+    """Versions of `predict` whose exploring choice is ε-greedy, as SB3's is."""
+
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +143,7 @@ class DQN(stable_baselines3.DQN):
         policy = self.policy
         network = self.q_net_target if self.acts_with_frozen else self.q_net
         return (
-            _function(self.predict) is DQN.predict
+            _function(self.predict) in self._greedy_predicts
             and _function(policy.predict) is DQNPolicy.predict
             and _function(policy.obs_to_tensor) is DQNPolicy.obs_to_tensor
             and _function(policy._predict) is DQNPolicy._predict

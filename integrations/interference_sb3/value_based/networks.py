@@ -13,7 +13,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn import functional
 
-from interference_monitor.learning import ReluNetwork
+from interference_monitor.learning import Normalised, ReluNetwork
 from interference_sb3.tiles import TileCodingExtractor
 
 _MODE_FREE = {
@@ -21,6 +21,7 @@ _MODE_FREE = {
     CombinedExtractor,
     FlattenExtractor,
     NatureCNN,
+    Normalised,
     TileCodingExtractor,
     nn.Conv2d,
     nn.Flatten,
@@ -140,13 +141,15 @@ def _features(network: QNetwork) -> Callable[[Any], torch.Tensor]:
 
 def _as_relu_network(layers: list[Any]) -> ReluNetwork | None:
     linear, between = layers[::2], layers[1::2]
+    normalised = all(type(layer) is Normalised for layer in between)
+    between = [layer.activation for layer in between] if normalised else between
     is_simple = (
         all(map(_is_plain_linear, linear))
         and all(type(layer) is nn.ReLU for layer in between)
         # A tied parameter's gradient is a sum over its uses.
         and len({p for layer in linear for p in layer.parameters()}) == 2 * len(linear)
     )
-    return ReluNetwork(linear) if is_simple else None
+    return ReluNetwork(linear, normalised) if is_simple else None
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
@@ -157,6 +160,9 @@ def _bare(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     if _is_plain_linear(layer):
         weight, bias = layer.weight, layer.bias
         return lambda inputs: functional.linear(inputs, weight, bias)
+    if type(layer) is Normalised:
+        activation, shape = _bare(layer.activation), layer.shape
+        return lambda inputs: activation(torch.layer_norm(inputs, shape))
     return torch.relu if type(layer) is nn.ReLU else layer
 
 

@@ -16,14 +16,19 @@ from interference_sb3.monitoring.learners.discrete import (
     StagedLearner,
 )
 from interference_sb3.monitoring.learners.on_policy import TRPOLearner, ValueLearner
+from interference_sb3.monitoring.learners.steady import GapLearner
 
 __all__ = ["ModelLearner", "learner_for", "stock_class"]
 
 # By package and class name, so that sb3-contrib need not be installed.
 _LEARNERS: dict[tuple[str, str], type[ModelLearner]] = {
-    ("interference_sb3", "DQN"): StagedLearner,
+    ("interference_sb3", "DQN"): GapLearner,
     ("interference_sb3", "FQI"): StagedLearner,
     ("interference_sb3", "API"): APILearner,
+    ("interference_sb3", "SAC"): SACLearner,
+    ("interference_sb3", "TD3"): TD3Learner,
+    ("interference_sb3", "PPO"): ValueLearner,
+    ("interference_sb3", "A2C"): ValueLearner,
     ("stable_baselines3", "DQN"): DQNLearner,
     ("stable_baselines3", "SAC"): SACLearner,
     ("stable_baselines3", "TD3"): TD3Learner,

@@ -1,0 +1,377 @@
+"""The steady algorithms as stand-ins for SB3's."""
+
+import copy
+import io
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.vec_env import VecNormalize
+
+from environments import Noise
+from interference_monitor.learning import Normalised, gap_penalty
+from interference_sb3 import InterferenceCallback, RehearsalCallback, copy_layers, steady
+from reference import dqn_reference, in_float64, tensors
+from runs import (
+    DenseExtractor,
+    Every,
+    NoisyExtractor,
+    changed,
+    fingerprint,
+    random_transitions,
+    small,
+    weights,
+)
+
+NAMES = ["DQN", "A2C", "PPO", "SAC", "TD3"]
+every_class = pytest.mark.parametrize("name", NAMES)
+OBSERVATIONS = np.random.default_rng(0).uniform(-3, 5, (200, 3))
+
+
+def model_of(name, env=None, library=steady, **settings):
+    short = {"PPO": {"n_epochs": 2}, "A2C": {"n_steps": 4}}.get(name, {})
+    env = env or Noise(continuous=name != "DQN")
+    return small(getattr(library, name), env, **short | settings)
+
+
+def greedy(actor):
+    return actor.predict(OBSERVATIONS, deterministic=True)[0]
+
+
+def reloaded(model, cls=None, **options):
+    file = io.BytesIO()
+    model.save(file)
+    file.seek(0)
+    return (cls or type(model)).load(file, device="cpu", **options)
+
+
+def acting(model, policy):
+    return policy.get_submodule(model.acting_part)
+
+
+@every_class
+def test_without_remedies_the_weights_are_sb3s(name):
+    stock = weights(model_of(name, library=stable_baselines3).learn(100).policy)
+    plain = weights(model_of(name, remedies=[]).learn(100).policy)
+    torch.testing.assert_close(plain, stock, rtol=0, atol=1e-5 if name == "DQN" else 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [(name, r) for name in NAMES for r in getattr(steady, name).all_remedies]
+)
+def test_each_remedy_can_be_left_out_and_only_averaging_leaves_training_alone(name, remedy):
+    others = [other for other in getattr(steady, name).all_remedies if other != remedy]
+    full, partial = (model_of(name, remedies=r).learn(100) for r in (None, others))
+    pairs = zip(full.policy.parameters(), partial.policy.parameters(), strict=True)
+    assert all(ours.equal(theirs) for ours, theirs in pairs) == (remedy == "averaging")
+
+
+@pytest.mark.parametrize("remedies", [["hold"], "averaging", False, {"averaging": False}])
+def test_unknown_remedies_are_refused(remedies):
+    with pytest.raises(ValueError, match=r"must list some of .*'layer_norm'"):
+        model_of("SAC", remedies=remedies)
+
+
+@every_class
+def test_only_value_networks_are_normalised(name):
+    policy = model_of(name).policy
+    found = {path.rsplit(".", 1)[0] for path, m in policy.named_modules() if type(m) is Normalised}
+    critics = {f"critic{target}.qf{index}" for target in ("", "_target") for index in (0, 1)}
+    expected = {"DQN": {"q_net.q_net", "q_net_target.q_net"}, "SAC": critics, "TD3": critics}
+    assert found == expected.get(name, {"mlp_extractor.value_net"})
+
+
+@every_class
+def test_the_heads_step_grows_with_the_rewards(name):
+    def first_steps(scale):
+        env = Noise(continuous=name != "DQN")
+        env = gymnasium.wrappers.TransformReward(env, lambda reward: scale * reward)
+        model, moves = model_of(name, env, learning_rate=1e-4), []
+        trained = getattr(model, "critic", model.policy)
+        network = {"DQN": "q_net", "SAC": "qf1", "TD3": "qf1"}.get(name)
+        layers = (
+            [m for m in getattr(trained, network).modules() if type(m) is torch.nn.Linear]
+            if network
+            else [trained.mlp_extractor.value_net[0], trained.value_net]
+        )
+        start = [layer.weight.detach().clone() for layer in layers]
+
+        def note(*_):
+            pairs = zip(layers, start, strict=True)
+            moves.append([(a.weight - b).abs().max().item() for a, b in pairs])
+
+        trained.optimizer.register_step_post_hook(note)
+        model.learn(32)
+        assert len(trained.optimizer.param_groups) == 1
+        return np.array(moves[0])
+
+    ratios = first_steps(1_000) / first_steps(10)
+    assert ratios[0] == pytest.approx(1, rel=0.2)
+    assert ratios[-1] == pytest.approx(100, rel=0.2)
+
+
+@every_class
+def test_deterministic_actions_come_from_the_running_average(name):
+    history = []
+
+    class Recorded(getattr(steady, name)):
+        averaged_share = 0.5
+
+        def train(self, *args, **kwargs):
+            super().train(*args, **kwargs)
+            history.append(weights(acting(self, self.policy)))
+
+    model = model_of(name, library=type("Library", (), {name: Recorded}), learning_rate=0.01)
+    model.learn(100)
+    expected = history[0]
+    for count, live in enumerate(history, start=1):
+        share = min(1, 2 / count)
+        expected = {key: (1 - share) * expected[key] + share * live[key] for key in live}
+    torch.testing.assert_close(weights(acting(model, model.averaged_policy)), expected)
+    np.testing.assert_array_equal(greedy(model), greedy(model.averaged_policy))
+    assert not np.array_equal(greedy(model), greedy(model.policy))
+
+
+def with_a_long_average(name, **settings):
+    model = model_of(name, **{"learning_rate": 0.01} | settings)
+    model.averaged_share, model._average._share = 1.0, 1.0
+    model.learn(100)
+    assert changed(weights(model.policy), model.averaged_policy)
+    return model
+
+
+@every_class
+def test_saving_keeps_both_sets_of_weights_and_training_resumes(name):
+    model = with_a_long_average(name)
+    loaded = reloaded(model, env=Noise(continuous=name != "DQN"))
+    assert not changed(weights(model.policy), loaded.policy)
+    assert not changed(weights(model.averaged_policy), loaded.averaged_policy)
+    loaded.learn(32, reset_num_timesteps=False)
+    # An average that had started anew would equal the live weights.
+    assert changed(weights(loaded.policy), loaded.averaged_policy)
+    assert changed(weights(model.averaged_policy), loaded.averaged_policy)
+
+
+@every_class
+@pytest.mark.parametrize("when", ["before training", "after training", "after loading"])
+def test_edited_weights_are_the_ones_that_answer(name, when):
+    model = model_of(name) if when == "before training" else with_a_long_average(name)
+    model = reloaded(model) if when == "after loading" else model
+    other = model_of(name, seed=1).policy
+    for ours, theirs in zip(model.policy.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)
+    np.testing.assert_array_equal(greedy(model), greedy(other))
+
+
+def test_a_replaced_head_and_optimizer_are_followed():
+    model = with_a_long_average("PPO")
+    model.policy.action_net = torch.nn.Linear(16, 2)
+    optimizer = model.policy.optimizer = torch.optim.SGD(model.policy.parameters(), lr=0)
+    norms = []
+
+    def watch(model):
+        if not norms:
+            optimizer.register_step_post_hook(
+                lambda *_: norms.append(model.policy.value_net.weight.grad.norm().item())
+            )
+
+    model.max_grad_norm = 1e-3
+    model.learn(32, Every(16, watch))
+    assert 0 < max(norms) <= 1e-3 == model.max_grad_norm
+    heads = (policy.action_net.weight for policy in (model.averaged_policy, model.policy))
+    torch.testing.assert_close(*heads, rtol=0, atol=1e-4)
+
+
+@every_class
+def test_a_stock_checkpoint_is_refused_with_the_way_to_load_it(name):
+    stock, cls = model_of(name, library=stable_baselines3).learn(40), getattr(steady, name)
+    with pytest.raises(RuntimeError, match="without LayerNorm") as refusal:
+        reloaded(stock, cls)
+    remedies = eval(str(refusal.value).split("`remedies=")[1].rstrip("`."))
+    model = reloaded(stock, cls, remedies=remedies, env=Noise(continuous=name != "DQN"))
+    np.testing.assert_array_equal(greedy(model), greedy(stock))
+    assert changed(weights(stock.policy), model.learn(40).averaged_policy)
+    assert reloaded(model).remedies == tuple(remedies)
+
+    normalised = model_of(name)
+    before = weights(normalised.policy)
+    with pytest.raises(RuntimeError, match="without LayerNorm"):
+        normalised.set_parameters(stock.get_parameters(), exact_match=False)
+    assert not changed(before, normalised.policy)
+    with pytest.raises(RuntimeError, match="need LayerNorm"):
+        model.set_parameters(normalised.get_parameters())
+    with pytest.raises(RuntimeError, match="is_layer_normalised"):
+        reloaded(normalised, type(stock))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@every_class
+def test_the_averaged_policy_exports(name):
+    model = with_a_long_average(name)
+    policy = model.averaged_policy
+
+    class Greedy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.policy = policy
+
+        def forward(self, observations):
+            return self.policy._predict(observations, deterministic=True)
+
+    inputs = torch.as_tensor(OBSERVATIONS)
+    traced = torch.jit.trace(Greedy(), inputs[:2], check_trace=False)
+    torch.testing.assert_close(traced(inputs), policy._predict(inputs, deterministic=True))
+
+
+class Actions(Noise):
+    def __init__(self, space):
+        super().__init__()
+        self.action_space = space
+
+
+def normalised(continuous):
+    return VecNormalize(make_vec_env(lambda: Noise(continuous=continuous), 2))
+
+
+NOISY = {"policy_kwargs": {"features_extractor_class": NoisyExtractor}}
+SHARED = {"features_extractor_class": DenseExtractor, "share_features_extractor": True}
+SETUPS = [
+    *((name, lambda c: Noise("image", c), {}) for name in NAMES),
+    *((name, lambda c: Noise("dict", c), {}) for name in NAMES),
+    *((name, normalised, NOISY) for name in NAMES),
+    *((name, None, {"use_sde": True}) for name in ("A2C", "PPO", "SAC")),
+    *((name, None, {"n_steps": 3}) for name in ("DQN", "SAC", "TD3")),
+    *(
+        (name, lambda c: BitFlippingEnv(3, c, 4), {"replay_buffer_class": HerReplayBuffer})
+        for name in ("DQN", "SAC", "TD3")
+    ),
+    ("PPO", None, {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
+    ("PPO", None, {"policy_kwargs": SHARED | {"share_features_extractor": False}}),
+    ("PPO", None, {"policy_kwargs": {"net_arch": []}, "target_kl": 1e-9}),
+    ("PPO", lambda _: Noise("discrete"), {"normalize_advantage": False}),
+    ("PPO", lambda _: Actions(spaces.MultiDiscrete([2, 3])), {}),
+    ("A2C", lambda _: Actions(spaces.MultiBinary(3)), {}),
+    ("SAC", None, {"policy_kwargs": SHARED | {"optimizer_class": torch.optim.AdamW}}),
+    ("DQN", None, {"policy": "OMLPolicy"}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # SB3 says so wrongly on loading.
+@pytest.mark.parametrize(("name", "make_env", "settings"), SETUPS)
+def test_it_trains_saves_and_is_monitored_where_sb3s_class_does(name, make_env, settings):
+    def train(callback=None):
+        env = make_env and make_env(name != "DQN")
+        return model_of(name, env, **copy.deepcopy(settings)).learn(32, callback)
+
+    unmonitored = fingerprint(train())
+    monitor = InterferenceCallback(measure_every=1)
+    model = train(monitor)
+    assert fingerprint(model) == unmonitored
+    assert len(monitor.history.updates["accuracy_change"])
+    assert not [note for note in monitor.history.info.notes if "own train()" in note]
+    loaded = reloaded(model, env=model.get_env())
+    observations = model.get_env().reset()
+    actions = [each.predict(observations, deterministic=True)[0] for each in (model, loaded)]
+    np.testing.assert_array_equal(*actions)
+
+
+@every_class
+def test_evaluating_and_saving_during_a_run_leave_it_alone(name, tmp_path):
+    alone = model_of(name).learn(96)
+    env = make_vec_env(lambda: Noise(continuous=name != "DQN"))
+    evaluation = EvalCallback(env, n_eval_episodes=1, eval_freq=10, verbose=0)
+    model = model_of(name).learn(96, [evaluation, CheckpointCallback(50, str(tmp_path))])
+    assert not changed(weights(alone.averaged_policy), model.averaged_policy)
+    saved = type(model).load(tmp_path / "rl_model_50_steps.zip", env=env)
+    assert changed(weights(saved.policy), saved.learn(40).policy)
+
+
+def test_an_interrupted_update_leaves_the_model_whole():
+    model = model_of("PPO")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    handle = model.policy.optimizer.register_step_post_hook(interrupt)
+    model.policy.optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(32)
+    handle.remove()
+    assert (model.max_grad_norm, len(model.policy.optimizer.param_groups)) == (0.5, 1)
+    model.max_grad_norm = 1e-3
+    assert model.learn(16).policy.value_net.weight.grad.norm() <= 1e-3
+    assert not changed(weights(model.policy), reloaded(model).policy)
+
+
+def test_a_policy_that_cannot_be_copied_is_refused():
+    class Locked(DenseExtractor):
+        def __init__(self, space):
+            super().__init__(space)
+            self.lock = threading.Lock()
+
+    with pytest.raises(ValueError, match='leave "averaging" out'):
+        model_of("PPO", policy_kwargs={"features_extractor_class": Locked})
+
+
+def test_the_monitor_measures_dqns_own_target():
+    rows = random_transitions()
+    model = model_of("DQN", gymnasium.make("CartPole-v1"))
+    reference = dqn_reference(model, lambda: rows)
+    plain_targets = reference._targets
+
+    def targets():
+        values = in_float64(model.q_net_target)(tensors(rows.observations))
+        taken = values[np.arange(len(rows)), rows.actions]
+        return plain_targets() - 0.5 * (values.max(dim=1).values - taken)
+
+    reference._targets = targets
+    monitor = InterferenceCallback(eval_set=rows, measure_every=1)
+    model.learn(120, monitor)
+    reference.check(monitor.history)
+
+
+def test_dqns_update_is_autograds_on_the_documented_loss():
+    model = model_of("DQN", max_grad_norm=1e9).learn(120)
+    network, target = copy.deepcopy(model.q_net), model.q_net_target
+    network.zero_grad()
+    model._sized_at = np.inf
+    np.random.seed(0)
+    data = model.replay_buffer.sample(64)
+    with torch.no_grad():
+        following = target(data.next_observations).amax(dim=1, keepdim=True)
+        targets = data.rewards + model.gamma * (1 - data.dones) * following
+        targets -= gap_penalty(target(data.observations), data.actions)
+    (0.5 * (network(data.observations).gather(1, data.actions) - targets) ** 2).mean().backward()
+    np.random.seed(0)
+    model.train(1, 64)
+    assert model._online_q.by_hand is not None
+    for ours, expected in zip(model.q_net.parameters(), network.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-5)
+
+
+@every_class
+def test_the_transfer_tools_take_steady_models_and_their_files(name, tmp_path):
+    source = model_of(name).learn(40)
+    source.save(tmp_path / "source.zip")
+    model = model_of(name, seed=1)
+    copy_layers(tmp_path / "source.zip", model)
+    np.testing.assert_array_equal(greedy(model), greedy(source.policy))
+
+    states = random_transitions(Noise(continuous=name != "DQN"), 50)
+    alone = weights(copy.deepcopy(model).policy)
+    assert changed(alone, model.learn(40, RehearsalCallback(states)).policy)
+
+
+def test_the_example_draws_both_runs(example, tmp_path):
+    stock, ours = example("steady", 120)["axes"].lines
+    assert len(stock.get_ydata()) == len(ours.get_ydata()) == 40
+    assert not np.array_equal(stock.get_ydata(), ours.get_ydata())
+    assert (tmp_path / "steady.png").stat().st_size
