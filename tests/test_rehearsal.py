@@ -15,6 +15,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from environments import OBSERVATIONS, Noise
 from interference_sb3 import API, InterferenceCallback, RehearsalCallback, pretrain
 from interference_sb3.studies.rehearsal import fine_tune
+from interference_sb3.transfer.actors import actor_of
+from interference_sb3.transfer.behaviour import Behaviour
 from runs import Every, changed, curve, fingerprint, random_transitions, small, weights
 
 ROWS = np.random.default_rng(0).uniform(-3, 5, (200, 3))
@@ -103,6 +105,27 @@ def test_a_step_adds_the_drifts_gradient_at_the_main_ones_length_as_it_fades():
     for expected, taken in gradients:
         torch.testing.assert_close(taken, expected, rtol=1e-3, atol=1e-4)
     assert list(callback.history["timestep"]) == [40]
+
+
+def test_the_gaps_between_q_values_are_held_to_a_share_of_their_level():
+    model = pretrained(DQN)
+    actor, rows = actor_of(model), np.arange(len(ROWS))
+    behaviour, head = Behaviour.of(actor, ROWS), model.q_net.q_net[-1]
+    head.bias.data += 1
+    assert behaviour.drift(actor, rows).item() == pytest.approx(0, abs=1e-5)
+    head.bias.data += 999
+    assert behaviour.drift(actor, rows) > 0.1
+    widening = 10 / np.median(behaviour.outputs.std(axis=1))
+    head.weight.data *= widening
+    head.bias.data = (head.bias.data - 1_000) * widening + 1_000
+    assert behaviour.drift(actor, rows) < 0.01
+
+
+def test_a_model_with_tiny_batches_still_rehearses_many_states_at_once():
+    model, sizes = small(A2C, Noise(), n_steps=1), []
+    model.policy.action_net.register_forward_hook(lambda _, rows, out: sizes.append(len(out)))
+    model.learn(1, RehearsalCallback(ROWS))
+    assert sizes[-1] == 64
 
 
 def test_after_it_has_faded_the_policy_is_free():

@@ -14,13 +14,15 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from interference_sb3.greedy.callback import ForgettingCallback
 from interference_sb3.greedy.rollouts import GreedyRollouts
 from interference_sb3.monitoring.callback import InterferenceCallback
-from interference_sb3.transfer import RehearsalCallback, pretrain, random_observations
+from interference_sb3.transfer import RehearsalCallback, pretrain
 
 Change: TypeAlias = Literal["none", "reversed actions", "reversed observations"]
 
 EVALUATIONS = 8
 EPISODES = 10
 RANDOM_EPISODES = 20
+DEMONSTRATED_STEPS = 2_000
+RANDOM_PUSHES = 0.2
 
 
 class SharedTask(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -116,9 +118,17 @@ def _train(model: Any, timesteps: int) -> Any:
 
 
 def _clone_a_script(model: Any, task: Any, seed: int) -> Any:
-    """It pushes CartPole's cart to the side that the pole is falling to."""
-    observations = random_observations(task(), 2_000, seed)
-    demonstrations = observations, (observations[:, :4] @ [0, 0.1, 2, 1] > 0).astype(int)
+    """The script pushes CartPole's cart the way the pole falls. Random pushes vary its states."""
+    env, generator, observations, actions = task(), np.random.default_rng(seed), [], []
+    observation, _ = env.reset(seed=seed)
+    for _ in range(DEMONSTRATED_STEPS):
+        observations.append(observation)
+        actions.append(int(observation[:4] @ [0, 0.1, 2, 1] > 0))
+        push = generator.integers(2) if generator.random() < RANDOM_PUSHES else actions[-1]
+        observation, _, terminated, truncated, _ = env.step(push)
+        if terminated or truncated:
+            observation, _ = env.reset()
+    demonstrations = np.array(observations), np.array(actions)
     pretrain(model, demonstrations, progress=False)
     return demonstrations
 

@@ -17,6 +17,8 @@ from interference_sb3.transfer.actors import PolicyActor, QActor
 from interference_sb3.transfer.demonstrations import chunks
 
 FILE_VERSION = 1
+LEAST_Q_SPREAD = 0.01
+"""As a share of the Q-values. A pre-trained network's tiny gaps would drown as its values grow."""
 _PART = "observations/"
 
 
@@ -52,7 +54,8 @@ class Behaviour:
         if isinstance(space, spaces.Box):
             return functional.mse_loss(now, then)
         if isinstance(actor, QActor):
-            return distillation_loss(now / self._q_spread, then / self._q_spread)
+            spread = max(self._q_spread, LEAST_Q_SPREAD * now.detach().abs().mean().item())
+            return distillation_loss(now / spread, then / self._q_spread)
         if hasattr(getattr(actor.policy, "action_dist", None), "apply_masking"):
             # The masks are unknown, and a forbidden action may hold all of the probability.
             return (now - then).var(dim=1, correction=0).mean()

@@ -15,6 +15,9 @@ from interference_sb3.transfer.auxiliary import AuxiliaryBatch, AuxiliaryLossCal
 from interference_sb3.transfer.behaviour import Behaviour
 from interference_sb3.transfer.demonstrations import load_observations, opened
 
+MIN_BATCH = 64
+"""A2C's own batches of a few rows would give too noisy a direction."""
+
 
 class _DriftLoss:
     """The drift on a fresh batch of the old states."""
@@ -25,7 +28,9 @@ class _DriftLoss:
 
     def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
         assert self.behaviour is not None
-        rows = self._generator.integers(len(self.behaviour.outputs), size=batch.size)
+        rows = self._generator.integers(
+            len(self.behaviour.outputs), size=max(batch.size, MIN_BATCH)
+        )
         return self.behaviour.drift(batch.actor, rows)
 
 
