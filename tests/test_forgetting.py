@@ -1,6 +1,7 @@
 """Greedy returns and forgetting."""
 
 import gc
+import pickle
 import resource
 import shutil
 import signal
@@ -221,15 +222,20 @@ def test_evaluations_go_on_when_nothing_can_be_written(mishap, tmp_path):
     assert callback.history.info.notes
 
 
-def test_a_finished_callback_goes_with_its_model_at_once():
-    model = small()
+def test_a_finished_callback_frees_its_model_at_once_and_can_be_pickled(tmp_path):
+    model, callback = small(tensorboard_log=tmp_path), pickle.loads(pickle.dumps(greedy()))
     gc.disable()
     try:
-        alive = weakref.ref(model.learn(60, greedy()))
+        alive = weakref.ref(model.learn(60, callback))
+        callback.on_training_end()  # RL Zoo calls it a second time.
         del model
         assert alive() is None
     finally:
         gc.enable()
+    copied = pickle.loads(pickle.dumps(callback))
+    assert list(copied.history.evaluations["timestep"]) == [50]
+    small().learn(100, copied)
+    assert list(copied.history.evaluations["timestep"]) == [50, 100]
 
 
 def fixed_player(env, action):

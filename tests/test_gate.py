@@ -278,11 +278,11 @@ def test_a_closed_gate_keeps_the_loss_out_of_batch_renorms_statistics():
     assert not changed(weights(bare.policy), gated.policy)
 
 
-def test_a_finished_callback_goes_with_its_model_at_once():
-    model = small()
+def test_a_finished_callback_frees_its_model_at_once():
+    model, callback = small(), AuxiliaryLossCallback(lambda batch: batch.outputs.sum())
     gc.disable()
     try:
-        alive = weakref.ref(model.learn(30, AuxiliaryLossCallback(lambda b: b.outputs.sum())))
+        alive = weakref.ref(model.learn(30, callback))
         del model
         assert alive() is None
     finally:

@@ -47,11 +47,12 @@ def pretrained(algorithm, actions=None, **options):
         spaces.Box(-1, 1, (2,)) if algorithm in CONTINUOUS else spaces.Discrete(3)
     )
     high = (ROWS[:, :2] > -2).astype(int)
-    shown = 1 + (ROWS[:, 0] > 1) if isinstance(actions, spaces.Discrete) else high
+    shown = 2 * high[:, 0] if isinstance(actions, spaces.Discrete) else high
     shown = 0.5 * high if isinstance(actions, spaces.Box) else shown
     env = WantsLowActions(actions)
     model = small(algorithm, env, **{"learning_rate": 3e-3} | options)
-    pretrain(model, (ROWS, shown), epochs=2, validation=0, learning_rate=3e-3, progress=False)
+    settings = {"epochs": 2, "validation": 0, "learning_rate": 3e-3, "progress": False}
+    pretrain(model, (ROWS, shown), q_scale=2, **settings)  # Gaps above one step's jitter.
     return model
 
 
@@ -111,7 +112,7 @@ def test_the_gaps_between_q_values_are_held_to_a_share_of_their_level():
     model = pretrained(DQN)
     actor, rows = actor_of(model), np.arange(len(ROWS))
     behaviour, head = Behaviour.of(actor, ROWS), model.q_net.q_net[-1]
-    head.bias.data += 1
+    head.bias.data += 0.5
     assert behaviour.drift(actor, rows).item() == pytest.approx(0, abs=1e-5)
     head.bias.data += 999
     assert behaviour.drift(actor, rows) > 0.1

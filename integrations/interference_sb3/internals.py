@@ -172,3 +172,10 @@ def observations_to_store(model: Any) -> Any:
 def last_observations(fields: dict[str, Any]) -> Any:
     """What the policy was last given by each environment, or None. `fields` may be saved ones."""
     return fields.get("_last_obs")
+
+
+def let_go_of_model(callback: Any) -> None:
+    """SB3 leaves a finished callback with its model, and with variables that lead back to both."""
+    if not isinstance(callback.model, weakref.ProxyType):  # RL Zoo ends a training twice.
+        callback.model = weakref.proxy(callback.model)
+    callback.locals, callback.globals = {}, {}

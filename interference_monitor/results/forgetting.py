@@ -21,7 +21,6 @@ class ForgettingLog:
         self.history = History()
         self._outputs = Outputs(self.history, name)
         self._name = name
-        self._evaluations: list[Evaluation] = []
         self._trail: Trail | None = None
 
     @property
@@ -32,19 +31,23 @@ class ForgettingLog:
     def resume(self, folders: Iterable[Path], marks: Collection[str]) -> None:
         """Take up the evaluations in `folders` that one of a checkpoint's `marks` vouches for."""
         for evaluation in own_evaluations(folders, self._name, marks):
-            self._keep(evaluation)
+            self.history.add_evaluation(evaluation)
 
     def start(self, folder: str | os.PathLike[str] | None, writer: SummaryWriter | None) -> None:
         """Write to a run's folder from now on."""
         if not folder:
             self._trail = None
         elif self._trail is None or self._trail.folder != Path(folder).absolute():
-            self._trail = Trail(Path(folder).absolute(), self._name, self._evaluations)
+            self._trail = Trail(Path(folder).absolute(), self._name, self._rows())
         self._outputs = Outputs(self.history, self._name, folder, writer)
+
+    def stop(self) -> None:
+        """Let go of the run's writer."""
+        self._outputs = Outputs(self.history, self._name)
 
     def mark(self, mark: str) -> None:
         """`mark` names something that only checkpoints made from now on can hold."""
-        if self._trail and self._evaluations:
+        if self._trail:
             self._trail.add_mark(mark)
 
     def add(self, timestep: int, returns: np.ndarray) -> None:
@@ -56,7 +59,7 @@ class ForgettingLog:
         points["tail"] = math.nan if tail is None else tail
         row = {"timestep": timestep, "stderr/return": float(stderr), **points}
         self.history.describe(timestep=timestep)
-        self._keep(row)
+        self.history.add_evaluation(row)
         if self._trail:
             self._trail.add_evaluation(row)
         self._outputs.write_evaluation(row, points)
@@ -64,12 +67,12 @@ class ForgettingLog:
     def announce_failure(self, text: str) -> None:
         self._outputs.announce_failure(text)
 
-    def _keep(self, evaluation: Evaluation) -> None:
-        self._evaluations.append(evaluation)
-        self.history.add_evaluation(evaluation)
+    def _rows(self) -> list[Evaluation]:
+        table = {name: column.tolist() for name, column in self.history.evaluations.items()}
+        return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
 
     def _returns(self) -> list[float]:
-        return [evaluation["return"] for evaluation in self._evaluations]
+        return list(self.history.evaluations["return"])
 
 
 def _tail(returns: list[float]) -> float | None:

@@ -22,12 +22,16 @@ class Trail:
         self.folder = folder
         self._path = folder / f"{name}.{uuid.uuid4().hex}.trail"
         self._unwritten: list[dict[str, Any]] = [{"evaluation": row} for row in earlier]
+        self._has_evaluations = bool(self._unwritten)
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
         self._unwritten.append({"evaluation": evaluation})
+        self._has_evaluations = True
 
     def add_mark(self, mark: str) -> None:
         """A full disk costs a resumed run some of its past, and nothing else."""
+        if not self._has_evaluations:
+            return
         entries, self._unwritten = [*self._unwritten, {"mark": mark}], []
         with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in entries)

@@ -57,7 +57,6 @@ class ForgettingCallback(BaseCallback):
         self._rollouts = GreedyRollouts(eval_env, episodes)
         self._discounted, self._random_first, self._name = discounted, random_first_action, name
         self._log = ForgettingLog(name)
-        self._evaluated: Any = None
         self._has_failed = False
 
     @classmethod
@@ -77,6 +76,9 @@ class ForgettingCallback(BaseCallback):
         """The mean of the worst 10% of iteration forgetting; None before two evaluations."""
         return self._log.tail_mean
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
     def _on_training_start(self) -> None:
         model: Any = self.model
         if self.parent is not None:
@@ -87,9 +89,9 @@ class ForgettingCallback(BaseCallback):
         self._period = self._frequency or internals.sync_calls(model) * model.n_envs
         self._due = (model.num_timesteps // self._period + 1) * self._period
         self._episodes = EpisodeMarks(model)
-        is_new = model is not self._evaluated
+        is_new = _histories.get(model, {}).get(self._name) is not self.history
         if is_new:
-            self._log, self._evaluated, self._has_failed = ForgettingLog(self._name), model, False
+            self._log, self._has_failed = ForgettingLog(self._name), False
         _histories.setdefault(model, {})[self._name] = self.history
         with self._training_goes_on("Starting the record"):
             self.history.describe(setup=internals.describe_setup(model))
@@ -109,7 +111,8 @@ class ForgettingCallback(BaseCallback):
         self._evaluate_if_due(self.model.num_timesteps)
         with self._training_goes_on("Ending the record"):
             self._log.mark(weights_mark(self.model))
-        self.locals = {}  # They lead back to this callback, which would keep the model alive.
+        self._log.stop()
+        internals.let_go_of_model(self)
 
     def _resume(self, folder: str | None) -> None:
         if folder:

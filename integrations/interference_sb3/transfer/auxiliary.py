@@ -140,7 +140,8 @@ class AuxiliaryLossCallback(BaseCallback):
     def _on_training_end(self) -> None:
         self._detach()
         self._write(self.model.num_timesteps)
-        self.locals, self._peers = {}, []  # Both lead back here, which would keep the model alive.
+        self._peers = []
+        internals.let_go_of_model(self)
 
     def _attach(self) -> None:
         self._detach()
