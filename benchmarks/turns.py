@@ -16,6 +16,9 @@ from typing import Any
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
+# glibc moves these thresholds when a large block is freed. On Atari that alone makes training
+# 6% faster beside any code that uses large arrays, so every entrant gets the same fixed ones.
+os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.workloads", "interference_sb3", "torch._dynamo"])
 _SETTLE_SECONDS = 0.004  # until the last process's idle worker threads stop spinning
