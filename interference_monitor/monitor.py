@@ -1,8 +1,9 @@
 """The monitor for any PyTorch training loop."""
 
 import os
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -46,6 +47,8 @@ class InterferenceMonitor:
         watch.guard(watch.follow, learner, may_refuse=True)
         self._own_writer = SummaryWriter(os.fspath(log_dir)) if log_dir and not writer else None
         watch.guard(watch.write_to, log_dir, writer or self._own_writer)
+        if log_dir or writer:
+            weakref.finalize(self, watch.close)
 
     @classmethod
     def paper(cls, learner: Learner, **overrides: Any) -> "InterferenceMonitor":
@@ -113,7 +116,8 @@ class InterferenceMonitor:
             self._hooks.remove()
         self._watch.close()
         if self._own_writer:
-            self._watch.guard(self._own_writer.close)
+            with suppress(OSError):  # The watch has reported a full disk.
+                self._own_writer.close()
         self._hooks = self._own_writer = None
 
     def _begin_update(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from interference_monitor.interception import Function
 
@@ -16,6 +17,7 @@ _SECONDS_FOR_OTHER_THREADS = 0.2
 
 _SAMPLERS = {
     *(torch.bernoulli, torch.multinomial, torch.normal, torch.poisson),
+    *(torch.binomial, torch._sample_dirichlet, torch._standard_gamma),
     *(torch.rand, torch.randint, torch.randn, torch.randperm),
     *(torch.Tensor.bernoulli, torch.Tensor.bernoulli_, torch.Tensor.exponential_),
     *(torch.Tensor.multinomial, torch.Tensor.normal_, torch.Tensor.random_, torch.Tensor.uniform_),
@@ -31,7 +33,7 @@ class OwnNoise:
     """A handler for `Intercept` that gives torch's samplers generators of our own."""
 
     def __init__(self) -> None:
-        self.was_drawn = False
+        self.draws = 0
         self.seed(0)
 
     def seed(self, seed: int) -> None:
@@ -39,6 +41,9 @@ class OwnNoise:
         self._generators: dict[str, torch.Generator] = {}
 
     def __call__(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if func is functional.dropout and kwargs["training"] and kwargs["p"]:
+            kept = 1 - kwargs["p"]
+            return args[0] * self(torch.bernoulli, torch.full_like(args[0], kept)) / kept
         if func in _FILLS and "generator" not in kwargs:
             func, args, kwargs = _FILLS[func], (torch.empty_like(*args, **kwargs),), {}
         if func in _SAMPLERS and kwargs.get("generator") is None:
@@ -46,7 +51,8 @@ class OwnNoise:
             device = torch.device(kwargs.get("device") or next(inputs, torch.get_default_device()))
             if device.type not in self._generators:
                 self._generators[device.type] = torch.Generator(device).manual_seed(self._seed)
-            self.was_drawn, kwargs = True, kwargs | {"generator": self._generators[device.type]}
+            kwargs["generator"] = self._generators[device.type]
+            self.draws += 1
         return func(*args, **kwargs)
 
 

@@ -22,7 +22,7 @@ from interference_monitor.transitions import Transitions
 
 Result = TypeVar("Result")
 
-_unclosed: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
 
 class Watch:
@@ -33,7 +33,6 @@ class Watch:
 
     :param x_axis: what windows count.
     :param total_timesteps: where training is planned to end, which sets the default window.
-    :param is_piece: whether training is being done in pieces that share their outputs.
     """
 
     def __init__(
@@ -42,7 +41,6 @@ class Watch:
         x_axis: Axis = "timestep",
         timestep: int = 0,
         total_timesteps: float = math.inf,
-        is_piece: bool = False,
     ) -> None:
         if x_axis not in ("timestep", "update"):
             raise ValueError(f'`x_axis` must be "timestep" or "update", but is {x_axis!r}.')
@@ -51,16 +49,16 @@ class Watch:
         run.windows.resume(x_axis, width, goes_on)
         self._run, self._progress = run, run.progress
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
-        # TensorBoard cannot take a point back, so a short piece leaves its last one to the next.
-        self._previews_from = self._step + width if is_piece else 0
+        self._first_window_ends = self._step + width
+        self._preview: Window | None = None
         self._outputs = Outputs(run.history, run.settings.name)
         self._learner: Learner | None = None
         self._evaluator: Evaluator | None = None
         self._queue: list[Update] = []
         self._begun: Update | None = None
-        self._has_failed = self.is_closed = False
+        self.is_measuring, self.is_closed = True, False
         self._left_at = perf_counter()
-        _unclosed.add(self)
+        _watches.add(self)
 
     def guard(
         self, action: Callable[..., Result], *args: Any, may_refuse: bool = False
@@ -69,7 +67,7 @@ class Watch:
 
         :param may_refuse: let a `ValueError` through, for a set-up that is wrong from the start.
         """
-        if self._has_failed:
+        if self.is_closed:
             return None
         began, progress = perf_counter(), self._progress
         progress.training_seconds += began - self._left_at
@@ -78,12 +76,13 @@ class Watch:
         except Exception as error:
             if may_refuse and isinstance(error, ValueError):
                 raise
-            self._has_failed = True
-            self._discard_queue()
-            self._run.reservoir.withdraw_offers()
-            self._outputs.announce_failure(
-                f"Measuring stopped at update {progress.updates:,}: {error!r}"
-            )
+            if self.is_measuring:  # Updates and timesteps are still counted.
+                self.is_measuring = False
+                self._discard_queue()
+                self._run.reservoir.withdraw_offers()
+                self._outputs.announce_failure(
+                    f"Measuring stopped at update {progress.updates:,}: {error!r}"
+                )
             return None
         finally:
             self._left_at = perf_counter()
@@ -103,7 +102,7 @@ class Watch:
     def prepare(self, example: Transitions | None = None) -> None:
         """Copy and check the networks, if that is still to do and there is a transition."""
         run, learner = self._run, self._learner
-        if self._evaluator is not None or learner is None:
+        if self._evaluator or not (learner and self.is_measuring):
             return
         if fixed := run.settings.fixed_transitions or (example is None and self._first_seen()):
             normaliser = learner.normaliser()
@@ -134,7 +133,7 @@ class Watch:
     def observe(self, *step: Any) -> None:
         """Take the five parts of a transition, or of one from each environment."""
         run = self._run
-        if run.settings.eval_set is None:
+        if run.settings.eval_set is None and self.is_measuring:
             count = run.reservoir.observe(*step)
         else:
             count = math.prod(np.shape(step[2]))
@@ -214,29 +213,31 @@ class Watch:
 
     def catch_up(self) -> None:
         """Bring the history up to date, for a reader."""
-        if not self.is_closed:
-            self._aside(self._measure_all)
-            self._publish()
+        self.aside(self._measure_all)
+        self.aside(self._publish)
 
-    def close(self) -> None:
-        """Measure what waits, write the last window and the summary, and let go of the networks."""
-        if self.is_closed:
-            return
-        self.is_closed = True
-        _unclosed.discard(self)
-        self._aside(self.settle)
-        self._aside(self._measure_all)
-        self._discard_queue()
-        self._learner, self._has_failed = None, False  # What was measured is still to be written.
-        self._aside(self._write_last)
-        self._publish()
-        self._outputs.write_totals()
+    def close(self, is_piece: bool = False) -> None:
+        """Measure what waits, write the last window and the summary, and let go of the networks.
+
+        :param is_piece: training is done in pieces. TensorBoard cannot take a point back, so a
+            short piece leaves its last one to the next piece, to another `close` or to the exit.
+        """
+        if not self.is_closed:
+            for action in (self.settle, self._measure_all, self._discard_queue, self._write_last):
+                self.aside(action)
+            self._learner, self.is_closed = None, True
+            self._publish()
+            self._outputs.write_totals()
+        if self._preview and not (is_piece and self._step < self._first_window_ends):
+            self._outputs.draw_window(self._preview)
+            self._run.windows.keep_preview()
+            self._preview = None
 
     @property
     def _step(self) -> int:
         return self._progress.timestep if self._by_timestep else self._progress.updates
 
-    def _aside(self, action: Callable[[], None]) -> None:
+    def aside(self, action: Callable[[], None]) -> None:
         """`guard` outside of training's hooks. The time before it, as after a crash, is idle."""
         waited = perf_counter() - self._left_at
         self._left_at += waited
@@ -263,7 +264,7 @@ class Watch:
         if self._evaluator and self._evaluator.is_outdated():
             self._discard_queue()  # The saved weights may be those of a discarded layer.
             self.note("A layer was replaced, so the updates around that were not measured.")
-        run, evaluator, queue, self._queue = self._run, self._evaluator, self._queue, []
+        run, evaluator, queue = self._run, self._evaluator, self._queue
         if not (queue and evaluator):
             return
         saved = evaluator.load(queue, noise_seed=int(run.noise_rng.integers(2**63)))
@@ -276,6 +277,7 @@ class Watch:
         probe = run.chooser.draw_probe(candidates, scores)
         measured, feedback = evaluator.measure(saved, probe, with_companions=run.windows.is_empty)
         run.chooser.learn(probe, feedback)
+        self._queue = []  # Only now, so that Ctrl-C loses none of them.
         run.windows.add(measured)
         run.history.describe(rows=run.chooser.describe(probe))
         if saved.target_moved and not self._progress.iteration:
@@ -297,23 +299,24 @@ class Watch:
 
     def _close_window(self) -> None:
         self._measure_all()
-        self._write(self._run.windows.close())
+        if window := self._run.windows.close():
+            self._record(window)
+            self._outputs.draw_window(window)
 
     def _write_last(self) -> None:
-        windows, step = self._run.windows, self._step
-        if step >= windows.end:
-            self._write(windows.close())
-        else:
-            self._write(windows.preview(step), to_tensorboard=step >= self._previews_from)
+        if self._step >= self._run.windows.end:
+            self._close_window()
+        elif preview := self._run.windows.preview(self._step):
+            self._record(preview)
+            self._preview = preview
         self._publish()
         self._outputs.write_summary(self._run.summary, self._step)
 
-    def _write(self, window: Window | None, to_tensorboard: bool = True) -> None:
-        if window is not None:
-            if evidence := divergence_in(window.columns):
-                self._outputs.announce_divergence(int(window.columns["timestep"]), evidence)
-            self._publish()
-            self._outputs.write_window(window, to_tensorboard)
+    def _record(self, window: Window) -> None:
+        if evidence := divergence_in(window.columns):
+            self._outputs.announce_divergence(int(window.columns["timestep"]), evidence)
+        self._publish()
+        self._outputs.record_window(window)
 
     def _longest_iteration(self) -> int:
         progress = self._progress
@@ -335,5 +338,5 @@ class Watch:
 @atexit.register
 def _close_all() -> None:
     """Ctrl-C and exceptions skip `close`; the last window still reaches the disk."""
-    for watch in list(_unclosed):
+    for watch in list(_watches):
         watch.close()

@@ -124,6 +124,8 @@ def test_inside_another_callback(lists):
         callback = CallbackList([callback])
     with pytest.raises(ValueError, match="measure_every"):
         small().learn(10, callback=EveryNTimesteps(10, callback))
+    if not lists:
+        assert small().learn(10, callback=callback).num_timesteps == 10
 
 
 def test_collecting_rollouts_without_learn():

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 from stable_baselines3 import DQN, PPO, SAC
@@ -59,6 +60,7 @@ def test_a_failure_anywhere_ends_only_the_measuring(algorithm, cls, method, monk
     record = read_record(tmp_path / f"{algorithm.__name__}_2")
     assert 0 < max(record.updates["timestep"]) < 160
     assert "out of memory" in str(record.info.notes)
+    assert (record.info.timestep, record.info.updates) == (160, 200 if algorithm is PPO else 70)
 
     monkeypatch.undo()
     before = callback.summary().measured
@@ -125,6 +127,15 @@ class Halved(ReplayBuffer):
         return data._replace(observations=doubled[0], next_observations=doubled[1])
 
 
+class HalvedRewards(ReplayBuffer):
+    def add(self, observations, following, actions, rewards, *rest):
+        super().add(observations, following, actions, rewards / 2, *rest)
+
+    def sample(self, *args, **kwargs):
+        data = super().sample(*args, **kwargs)
+        return data._replace(rewards=2 * data.rewards)
+
+
 class Prioritised(ReplayBuffer):
     def add(self, *step):
         super().add(*step)
@@ -153,11 +164,14 @@ def test_a_buffer_that_reads_its_arrays_in_its_own_way_is_refused():
     assert callback.summary().measured == 10
 
 
-def test_a_buffer_that_stores_other_numbers_gives_none():
+@pytest.mark.parametrize("buffer", [Halved, HalvedRewards])
+def test_a_buffer_that_stores_other_numbers_gives_none(buffer):
     callback = InterferenceCallback()
-    with pytest.warns(RuntimeWarning, match="Halved does not store steps as ReplayBuffer does"):
-        model = small(replay_buffer_class=Halved).learn(40, callback=callback)
-    assert (model.num_timesteps, callback.summary().measured) == (40, 0)
+    env = gymnasium.make("CartPole-v1", sutton_barto_reward=True)  # Most rewards are 0.
+    model = small(env=env, replay_buffer_class=buffer, learning_starts=80)
+    with pytest.warns(RuntimeWarning, match="does not store steps as ReplayBuffer does"):
+        model.learn(100, callback=callback)
+    assert (model.num_timesteps, callback.summary().measured) == (100, 0)
 
 
 @pytest.mark.parametrize(("buffer", "reward"), [(Prioritised, 1), (Clipped, 0.25)])

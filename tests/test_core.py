@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Beta
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -133,7 +134,9 @@ class ExpectedSarsa(Learner):
         return values + self._noise(values)
 
 
-@pytest.mark.parametrize("noise", [torch.randn_like, lambda like: torch.rand(len(like))])
+@pytest.mark.parametrize(
+    "noise", [torch.randn_like, functional.dropout, lambda like: Beta(like.exp(), 2.0).sample()]
+)
 def test_a_users_own_learner(noise):
     network, target = mlp(), mlp()
     optimizer = torch.optim.Adam(network.parameters(), 1e-2)
@@ -171,6 +174,21 @@ def test_a_target_that_would_shift_trainings_random_numbers_is_refused():
 
 def test_a_linear_network_has_only_a_head():
     check(nn.Sequential(nn.Linear(4, 2)), {"head": ["0"]})
+
+
+def test_a_switch_that_changes_the_forward_pass_is_followed():
+    torch.manual_seed(0)
+    network = Network(lambda net, x: net.out(net.second(x.tanh() if net.squashes else x)))
+    network.squashes = False
+    target, optimizer = mlp(), torch.optim.Adam(network.parameters(), 1e-2)
+    learner = QLearner(network, target, gamma=0.9)
+    monitor = InterferenceMonitor.paper(learner, eval_set=ROWS).attach(optimizer)
+    network.squashes = True
+    blocks = {"trunk": ["first", "second"], "head": ["out"]}
+    reference = reference_for(network, target, optimizer, blocks)
+    for _ in range(12):
+        step(network, optimizer)
+    reference.check(monitor.history)
 
 
 def test_float64_weights():
@@ -252,6 +270,24 @@ def test_a_whole_loop(tmp_path):
     np.testing.assert_array_equal(monitor.transitions.rewards, np.arange(60) / 2)
     assert list(read_record(tmp_path).iterations["measured"]) == [25, 35]
     assert list(curve(tmp_path, "interference/tail")) == [20, 40, 60]
+
+
+def test_a_monitor_that_is_dropped_or_closed_has_written_everything(tmp_path):
+    network = mlp()
+    optimizer = torch.optim.Adam(network.parameters())
+    for name in ("dropped", "closed"):
+        monitor = InterferenceMonitor.paper(QLearner(network), log_dir=tmp_path / name)
+        for row in range(30):
+            monitor.observe(*ROWS[row : row + 1].columns().values())
+            with monitor.update():
+                step(network, optimizer)
+        if name == "closed":
+            monitor.close()
+            for _ in range(40):
+                monitor.observe(*ROWS.columns().values())
+        del monitor
+        record = read_record(tmp_path / name)
+        assert (len(record.updates["update"]), list(record.windows["timestep"])) == (30, [30])
 
 
 def test_reading_the_history_inside_an_update_changes_no_number():

@@ -12,11 +12,21 @@ from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import functional
 
 from environments import Noise
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_sb3 import InterferenceCallback
-from runs import DenseExtractor, Every, NoisyExtractor, changed, fingerprint, small, weights
+from runs import (
+    DenseExtractor,
+    Every,
+    NoisyExtractor,
+    assert_same_tables,
+    changed,
+    fingerprint,
+    small,
+    weights,
+)
 
 LIVE = []
 
@@ -24,7 +34,7 @@ LIVE = []
 class ThroughLambda(NoisyExtractor):
     def __init__(self, space):
         super().__init__(space)
-        self.encode = lambda observations: self.layers(observations)
+        self.encode = lambda seen: functional.dropout(self.layers(seen), 0.2, self.training)
 
     def forward(self, observations):
         return self.encode(observations)
@@ -40,11 +50,50 @@ class ThroughGlobal(NoisyExtractor):
         return LIVE[self.number](observations)
 
 
-@pytest.mark.parametrize("extractor", [ThroughLambda, ThroughGlobal])
+class ThroughMethod(NoisyExtractor):
+    def forward(self, observations):
+        return functional.dropout(self.layers(observations), 0.2, self.training)
+
+
 @pytest.mark.parametrize("algorithm", [DQN, PPO, SAC])
-def test_a_copy_that_reaches_live_layers_is_refused_before_it_touches_them(algorithm, extractor):
+def test_a_closure_is_measured_like_a_method(algorithm):
+    def run(extractor, callbacks):
+        env = Noise(continuous=algorithm is SAC)
+        model = small(algorithm, env, {"features_extractor_class": extractor})
+        return fingerprint(model.learn(48, callback=callbacks))
+
+    closure, method = InterferenceCallback(), InterferenceCallback()
+    assert run(ThroughLambda, [closure]) == run(ThroughLambda, []) == run(ThroughMethod, [method])
+    assert closure.history.updates["accuracy_change/trunk"].any()
+    assert_same_tables(closure.history.updates, method.history.updates)
+
+
+@pytest.mark.parametrize("noise", [torch.randn_like, functional.dropout])
+def test_noise_that_begins_in_the_middle_of_a_run_changes_nothing_and_gives_no_number(noise):
+    class Annealed(DenseExtractor):
+        def __init__(self, space):
+            super().__init__(space)
+            self.size = 0.0
+
+        def forward(self, observations):
+            features = super().forward(observations)
+            return features + self.size * noise(features) if self.size else features
+
+    def run(callbacks):
+        begin = Every(61, lambda model: setattr(model.q_net.features_extractor, "size", 0.1))
+        model = small(policy_kwargs={"features_extractor_class": Annealed})
+        return fingerprint(model.learn(120, callback=[begin, *callbacks]))
+
+    callback = InterferenceCallback()
+    with pytest.warns(RuntimeWarning, match="draws random numbers"):
+        assert run([callback]) == run([])
+    assert 0 < callback.history.updates["timestep"].max() < 61
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO, SAC])
+def test_a_copy_that_reaches_live_layers_is_refused_before_it_touches_them(algorithm):
     env = Noise(continuous=algorithm is SAC)
-    model = small(algorithm, env, {"features_extractor_class": extractor})
+    model = small(algorithm, env, {"features_extractor_class": ThroughGlobal})
     before = weights(model.policy)
     with pytest.raises(ValueError, match="reaches the live layers"):
         model.learn(32, callback=InterferenceCallback())

@@ -1,6 +1,7 @@
 """Checkpoints, interruptions, resuming and reuse."""
 
 import gc
+import pickle
 import weakref
 
 import gymnasium
@@ -11,7 +12,9 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from environments import Noise
 from interference_monitor import Transitions, read_record, watch
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
@@ -252,6 +255,39 @@ def test_overhead_counts_starting_and_closing_but_no_idle_time(monkeypatch):
         model.learn(60, callback=callback)
         now[0] += 1_000
     assert callback.summary().overhead == pytest.approx((3 + 2) / 20)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(100, callback=[callback, Every(61, interrupt)])
+    now[0] += 1_000
+    callback.close()
+    assert callback.summary().overhead == pytest.approx((3 + 2) / 20)
+
+
+def test_ctrl_c_during_a_measurement_loses_no_update(monkeypatch):
+    model, callback = small(), InterferenceCallback.paper()
+    arm = Every(70, lambda _: monkeypatch.setattr(Evaluator, "_evaluate", interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(500, callback=[callback, arm])
+    monkeypatch.undo()
+    assert numbers(callback) == list(range(1, callback.history.info.updates + 1))
+    assert len(numbers(callback)) >= 24
+
+
+def test_a_callback_can_be_pickled_before_during_and_after_training():
+    callback, copies = pickle.loads(pickle.dumps(InterferenceCallback(name="mine"))), []
+    during = Every(50, lambda _: copies.append(pickle.loads(pickle.dumps(callback))))
+    small().learn(60, callback=[callback, during])
+    copied = pickle.loads(pickle.dumps(callback))
+    assert (copies[0].summary().measured, str(copied.summary())) == (14, str(callback.summary()))
+    small().learn(40, callback=copied)
+    assert numbers(copied) == list(range(1, 11))
+
+
+def test_offline_training_after_the_workers_have_closed():
+    model = small(env=SubprocVecEnv([Noise], start_method="fork"), gradient_steps=0).learn(40)
+    model.env.close()
+    with InterferenceCallback.paper().offline(model) as callback:
+        model.train(5)
+    assert numbers(callback) == [1, 2, 3, 4, 5]
 
 
 def test_a_replaced_layer_is_followed_and_never_reads_zero():

@@ -1,5 +1,6 @@
 """Every read of SB3's private attributes."""
 
+import copy
 import inspect
 import re
 import weakref
@@ -90,7 +91,7 @@ def _task(model: Any) -> Any:
         options = dict(getattr(env.envs[0].unwrapped.spec, "kwargs", {}))
         options.pop("render_mode", None)
         return f"{env.envs[0]}{options or ''}"
-    if isinstance(env, SubprocVecEnv):
+    if isinstance(env, SubprocVecEnv) and not (env.closed or env.waiting):
         # Not its `spec`: a worker that cannot pickle its answer dies, and the run with it.
         return env.env_method("__repr__", indices=0)[0]
     return model.observation_space
@@ -164,9 +165,18 @@ def own_way_of_reading(buffer: Any) -> str | None:
     return next((method for method in methods if overrides(buffer, method)), None)
 
 
-def observations_to_store(model: Any) -> Any:
-    """Of an off-policy model, those that its current step started from, before `VecNormalize`."""
-    return model._last_original_obs if model.get_vec_normalize_env() else model._last_obs
+def step_to_store(model: Any, loop: dict[str, Any]) -> dict[str, Any]:
+    """What an off-policy model is about to store, by the names of its buffer's arrays."""
+    wrapper = model.get_vec_normalize_env()
+    step = {
+        "observations": model._last_original_obs if wrapper else model._last_obs,
+        "actions": loop["buffer_actions"],
+        "rewards": wrapper.get_original_reward() if wrapper else loop["rewards"],
+        "dones": loop["dones"],
+    }
+    if not (loop["dones"].any() or model.optimize_memory_usage):
+        step["next_observations"] = wrapper.get_original_obs() if wrapper else loop["new_obs"]
+    return copy.deepcopy(step)
 
 
 def last_observations(fields: dict[str, Any]) -> Any:

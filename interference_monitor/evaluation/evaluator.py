@@ -63,8 +63,11 @@ class Evaluator:
         self.snapshots = snapshots_for(network, target, length)
         batch = Batch.of(example[np.zeros(2, dtype=int)], learner.gamma, self._like)
         self._isolation = Isolation(learner, network, target, batch)
+        self._trace = partial(
+            trace, partial(learner.forward, network.module, batch), network.tensors
+        )
         with self._isolation.passes():
-            structure = trace(partial(learner.forward, network.module, batch), network.tensors)
+            structure = self._trace()
             self.blocks = partition(settings.blocks, network, structure)
             self._values = ValuePasses(learner, network, structure, self.blocks)
             self._companions = Companions(learner, network, self.snapshots, structure)
@@ -81,7 +84,9 @@ class Evaluator:
 
     def load(self, updates: Sequence[Update], noise_seed: int) -> Saved:
         """Get ready to score and measure `updates`, whose weights are in `snapshots`."""
-        self._network.follow_attributes()
+        if self._network.follow_attributes():  # `forward` may now take another path.
+            with self._isolation.passes():
+                self._values = ValuePasses(self._learner, self._network, self._trace(), self.blocks)
         self._target.follow_attributes()
         self._isolation.seed(noise_seed)
         late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
@@ -145,7 +150,8 @@ class Evaluator:
 
     def _staged(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
         before, after = self.snapshots.before, self.snapshots.after
-        staged = self._values.staged_values(batch, before, after, span)
+        with self._isolation.without_noise():
+            staged = self._values.staged_values(batch, before, after, span)
         # Where nothing moved in between, the last update's end is this one's start.
         start = staged[-1].roll(1, dims=0)
         start[[t - span.start for t in new_start]] = self._values.values(batch, before, new_start)

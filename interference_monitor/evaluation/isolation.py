@@ -27,8 +27,8 @@ _NOISY_TARGET = (
     "with torch's own samplers, such as `torch.randn`, or only if `self.training`."
 )
 _SHARED = (
-    "A copy of the network still reaches the live layers, through a lambda, a closure or a global. "
-    "Call layers through `self`, in a method."
+    "A copy of the network still reaches the live layers, as through a global variable. "
+    "Call layers through `self`."
 )
 
 
@@ -42,14 +42,15 @@ class Isolation:
             return join_outputs(learner.forward(network.module, batch))
 
         def targets_and_actions() -> None:
-            with Intercept(self._noise):
-                learner.freeze(target.module, batch)
-                learner.greedy_actions(network.module, batch)
+            learner.freeze(target.module, batch)
+            learner.greedy_actions(network.module, batch)
 
-        with torch.no_grad(), _eager():
+        self._calls_compiled_code = True  # until the inspection has said otherwise
+        with self.passes():
             live = [*network.live_tensors(), *target.live_tensors()]
             self._calls_compiled_code = _inspect([values, targets_and_actions], live)
-            is_steady = torch.allclose(values(), values(), rtol=1e-4, atol=1e-6, equal_nan=True)
+            with self.without_noise():
+                is_steady = torch.allclose(values(), values(), 1e-4, 1e-6, equal_nan=True)
             if not is_steady or draws_global_numbers(values, self._device):
                 raise ValueError(_NOISY_VALUE)
             if draws_global_numbers(targets_and_actions, self._device):
@@ -66,9 +67,16 @@ class Isolation:
             _enter_full_precision(stack, self._device)
             if self._calls_compiled_code:
                 stack.enter_context(_eager())
-            if self._noise.was_drawn:
-                stack.enter_context(Intercept(self._noise))
+            stack.enter_context(Intercept(self._noise))
             yield
+
+    @contextmanager
+    def without_noise(self) -> Iterator[None]:
+        """Around passes for values. A network may begin to draw in the middle of a run."""
+        before = self._noise.draws
+        yield
+        if self._noise.draws != before:
+            raise ValueError(_NOISY_VALUE)
 
 
 def _inspect(passes: list[Callable[[], object]], live: list[torch.Tensor]) -> bool:

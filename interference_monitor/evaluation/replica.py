@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from inspect import isfunction
+from types import CellType, FunctionType
 from typing import Any, TypeAlias
 
 import torch
@@ -70,10 +71,13 @@ class Replica:
         with torch.no_grad():
             torch._foreach_copy_(self.tensors, self.live_tensors())
 
-    def follow_attributes(self) -> None:
-        """Take over the original's plain numbers, such as an annealed temperature."""
+    def follow_attributes(self) -> bool:
+        """Take over the original's plain numbers, such as a temperature. True if any changed."""
+        has_changed = False
         for live, copied, name in self._plain_attributes:
+            has_changed |= bool(copied[name] != live[name])
             copied[name] = live[name]
+        return has_changed
 
 
 def padding_after(tensor: torch.Tensor) -> int:
@@ -104,6 +108,23 @@ def _uncompiled_modules(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if not _is_compiled_wrapper(part)]
 
 
+def _rebound(function: Any, copies: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a function as it is, and so bound to the live modules."""
+    while hasattr(function, "_torchdynamo_orig_callable"):  # what `torch.compile` wraps
+        function = function._torchdynamo_orig_callable
+    if not isfunction(function):
+        return copy.deepcopy(function, copies)
+    cells = tuple(
+        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
+        for cell in function.__closure__ or ()
+    )
+    rebound = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, cells
+    )
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
+
+
 def _private_copy(module: nn.Module) -> nn.Module:
     replacements: dict[int, Any] = {}
     for part in module.modules():
@@ -121,16 +142,13 @@ def _private_copy(module: nn.Module) -> nn.Module:
                 replacements[id(value)] = None
     try:
         with Intercept(_copy_detached):
-            # `torch.compile` wraps modules and methods. The copy takes what they wrap.
             for part in reversed(list(module.modules())):
                 if _is_compiled_wrapper(part):
                     replacements[id(part)] = copy.deepcopy(part._orig_mod, replacements)
             copied = copy.deepcopy(module, replacements)
             for attributes in map(vars, copied.modules()):
-                for name, value in attributes.items():
-                    while isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
-                        value = copy.deepcopy(value._torchdynamo_orig_callable, replacements)
-                        attributes[name] = value
+                functions = [name for name, value in attributes.items() if isfunction(value)]
+                attributes |= {name: _rebound(attributes[name], replacements) for name in functions}
             return copied.eval()
     except (TypeError, RuntimeError) as error:
         raise ValueError(

@@ -33,13 +33,17 @@ class Outputs:
             with self._writing():
                 self._record = RecordWriter(Path(folder).absolute(), name, history.info)
 
-    def write_window(self, window: Window, to_tensorboard: bool = True) -> None:
-        info = self._history.info
+    def record_window(self, window: Window) -> None:
         with self._writing():
             if self._record:
-                self._record.write_window(window, info)
-            if self._writer and to_tensorboard:
-                tensorboard.write_window(self._writer, self._name, info.blocks, window)
+                self._record.write_window(window, self._history.info)
+
+    def draw_window(self, window: Window) -> None:
+        with self._writing():
+            if self._writer:
+                tensorboard.write_window(
+                    self._writer, self._name, self._history.info.blocks, window
+                )
 
     def write_evaluation(self, evaluation: dict[str, float], points: Mapping[str, float]) -> None:
         with self._writing():

@@ -82,6 +82,7 @@ class Windows:
         self._unwritten: list[np.ndarray] = []
         self._previous_end: int | None = None
         self._previewed_at: int | None = None
+        self._is_drawn = False
         self.end = math.inf
         """The last step of the open window."""
 
@@ -104,6 +105,7 @@ class Windows:
 
     def add(self, measured: Measurements) -> None:
         if measured.updates:
+            self._is_drawn = False
             self._open.parts.append(measured)
             self._unwritten.append(pack(measured))
             self._history.add_updates(self._unwritten[-1])
@@ -112,12 +114,12 @@ class Windows:
         self._open.returns.append((step, episode_return))
 
     def close(self) -> Window | None:
-        """The open window, if an update in it was measured."""
+        """The open window, if it has measured updates that no drawn preview has shown."""
         end = self._previous_end = int(self.end)
         self.end = math.inf
         if self.is_empty:
             return None
-        window = self._window(end, self._open, self._recent)
+        window = None if self._is_drawn else self._window(end, self._open, self._recent)
         self._previous, self._open, self._previewed_at = self._open, _Contents([], []), None
         return window
 
@@ -126,7 +128,7 @@ class Windows:
 
         A few updates would draw a false drop or spike, so it reaches back a whole width.
         """
-        if self.is_empty:
+        if self.is_empty or self._is_drawn:
             return None
         start, field = step - self.width, "number" if self._axis == "update" else "timestep"
         earlier = [
@@ -138,6 +140,10 @@ class Windows:
         window = self._window(step, contents, copy.deepcopy(self._recent))
         self._previewed_at = step
         return window
+
+    def keep_preview(self) -> None:
+        """It has been drawn, so it stands unless its window gets more updates."""
+        self._is_drawn = True
 
     def _window(self, step: int, contents: _Contents, recent: RecentErrors) -> Window:
         parts, blocks = contents.parts, self._history.info.blocks

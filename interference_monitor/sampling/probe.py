@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from interference_monitor.sampling.reservoir import Reservoir
+from interference_monitor.settings import PAPER_SIZE
 from interference_monitor.transitions import Transitions
 
 DEVIATIONS = 24
 _BAND_SIZE = 4
 _KINDS = 6
 # A probe is precise enough at a little under half the error of the paper's 1,000 uniform draws.
-_PAPER_SIZE, _ERROR_RATIO = 1_000, 0.45
+_ERROR_RATIO = 0.45
 _CHECKED_UPDATES = 32
 
 
@@ -150,7 +151,7 @@ class ProbeSampler:
         uniform = float((totals - sums[:, :1]).square().sum(dim=0) @ probe.weights[:, 0])
         ours = float(sums[:, 1:].square().mean(dim=1).sum())
         if 0 < ours < math.inf and 0 < uniform < math.inf:
-            needed = len(probe.indices) * ours / (uniform / _PAPER_SIZE) / _ERROR_RATIO**2
+            needed = len(probe.indices) * ours / (uniform / PAPER_SIZE) / _ERROR_RATIO**2
             earlier = needed if self.size_needed == math.inf else self.size_needed
             self.size_needed = max(needed, math.sqrt(needed * earlier))  # quick up, slow down
 

@@ -10,7 +10,7 @@ from stable_baselines3 import HerReplayBuffer
 from interference_monitor import Run, StepHooks, Watch
 from interference_sb3 import internals, layout
 from interference_sb3.monitoring.buffers import ReadingPosition
-from interference_sb3.monitoring.feeds import feed_for
+from interference_sb3.monitoring.feeds import Feed, feed_for
 from interference_sb3.monitoring.learners import ModelLearner, learner_for, stock_class
 
 
@@ -26,25 +26,22 @@ class Attachment:
     """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched.
 
     Every call from SB3 or torch goes through `Watch.guard`.
-
-    :param call: the local variables of `learn()`, or None for offline training.
     """
 
-    def __init__(
-        self, model: Any, run: Run, bookmark: Bookmark, call: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, model: Any, run: Run, bookmark: Bookmark, is_offline: bool) -> None:
         self.model, self._run, self._bookmark = model, run, bookmark
         self._call = internals.LearnCall(model)
         self._hooks: list[StepHooks] = []
         self._begun_early = False
-        if call is None:
+        if is_offline:
             self.watch = Watch(run, "update", model.num_timesteps)
         else:
-            end, is_piece = internals.planned_end(model), not call.get("reset_num_timesteps", True)
-            self.watch = Watch(run, "timestep", model.num_timesteps, end, is_piece)
+            self.watch = Watch(run, "timestep", model.num_timesteps, internals.planned_end(model))
+        self._feed = Feed(model, self.watch)
         try:
             self.watch.guard(self._start, may_refuse=True)
         except ValueError:
+            self._unhook()
             self.watch.close()
             raise
 
@@ -54,35 +51,29 @@ class Attachment:
 
     def on_step(self, loop: dict[str, Any]) -> int:
         """Returns after how many steps to call it again."""
-        return self.watch.guard(self._on_step, loop) or 1
+        return self.watch.guard(self._feed.on_step, loop) or 1
 
     def on_rollout_end(self) -> None:
         self.watch.guard(self._on_rollout_end)
 
-    def close(self) -> None:
+    def close(self, has_ended: bool = False, is_piece: bool = False) -> None:
+        """`has_ended` if training ends just now, and not some time ago with an exception."""
         self._unhook()
         if self.is_current:
-            self.watch.guard(self._finish)
-        self.watch.close()
+            (self.watch.guard if has_ended else self.watch.aside)(self._feed.finish)
+        self.watch.close(is_piece)
 
     def _start(self) -> None:
         model, watch = self.model, self.watch
         is_first = not self._run.history.info.td_error
-        learner = learner_for(model)
+        self._hook(learner_for(model))
         self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
         self._feed.start()
-        watch.follow(learner, layout.example_transition(model))
+        watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
         watch.write_to(*internals.log_destination(model))
         for note in _notes(model, self._run, is_first):
             watch.note(note)
-        self._hook(learner)
-
-    def _on_step(self, loop: dict[str, Any]) -> int:
-        return self._feed.on_step(loop)
-
-    def _finish(self) -> None:
-        self._feed.finish()
 
     def _hook(self, learner: ModelLearner) -> None:
         watch = self.watch

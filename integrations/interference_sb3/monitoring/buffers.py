@@ -1,8 +1,7 @@
 """Transitions from a replay buffer's arrays. Its `sample` would draw from the global generator."""
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ _FIX = "Pass an `eval_set`, which needs no buffer."
 class ReadingPosition:
     """Slots are numbered in the order in which they were written, and transitions slot by slot."""
 
-    buffer: Callable[[], object] = field(default=lambda: None)
-    """A weak reference."""
+    buffer: "weakref.ref[Any] | None" = None
     written: int = 0
     reported: int = 0
 
@@ -48,7 +46,7 @@ class BufferReader:
                 "which is less than one transition. Raise `buffer_size`."
             )
         self.steps_between_reads = max(1, (buffer.buffer_size - self._steps - 2) // 2)
-        self.is_new = position.buffer() is not buffer
+        self.is_new = position.buffer is None or position.buffer() is not buffer
         if self.is_new:
             position.buffer = weakref.ref(buffer)
             position.written = buffer.pos + buffer.full * buffer.buffer_size
@@ -69,8 +67,8 @@ class BufferReader:
         position.reported = max(start, position.written - (self._steps - 1))
         return start * buffer.n_envs, position.reported * buffer.n_envs
 
-    def check_latest(self, observations: Any) -> None:
-        """Raise unless the slot written last holds `observations`."""
+    def check_latest(self, step: dict[str, Any]) -> None:
+        """Raise unless the slot written last holds `step`. One with a reward settles the doubt."""
 
         def check(array: np.ndarray, seen: np.ndarray) -> None:
             stored = array[self.buffer.pos - 1]
@@ -79,7 +77,9 @@ class BufferReader:
                 name = type(self.buffer).__name__
                 raise ValueError(f"{name} does not store steps as ReplayBuffer does. {_FIX}")
 
-        map_observations(check, self.buffer.observations, observations)
+        for name, seen in step.items():
+            map_observations(check, getattr(self.buffer, name), seen)
+        self.needs_checking = not step["rewards"].any() or step["dones"].any()
 
     def fetch(self, numbers: np.ndarray) -> Transitions:
         buffer = self.buffer

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from interference_monitor import BlockSpec, History, Run, Settings, Transitions, paper_recipe
+from interference_monitor import BlockSpec, History, Run, Settings, Transitions, Watch, paper_recipe
 from interference_monitor.diagnosis import Summary
 from interference_sb3 import internals, layout
 from interference_sb3.greedy.callback import history_of
@@ -76,10 +76,22 @@ class InterferenceCallback(BaseCallback):
             gradient_alignment,
         )
         self._run, self._bookmark = Run(self._settings), Bookmark()
-        self._model_of_run: Callable[[], object] = lambda: None
+        self._model_of_run: weakref.ref[Any] | None = None
+        self._watch: Watch | None = None
         self._attachment: Attachment | None = None
         self._steps_to_skip = 0
         self._saw_training_start = self._saw_rollout_start = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and the results, and no hold on a model."""
+        run, copied = self._current_run(), Run(self._settings)
+        copied.history, copied.greedy = run.history, run.greedy
+        unattached = dict.fromkeys(("model", "_model_of_run", "_watch", "_attachment"))
+        return (
+            vars(self)
+            | unattached
+            | {"_run": copied, "_bookmark": None, "locals": {}, "globals": {}}
+        )
 
     @classmethod
     def paper(cls, **overrides: Any) -> "InterferenceCallback":
@@ -109,21 +121,17 @@ class InterferenceCallback(BaseCallback):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")
         self.close()
         internals.give_logger(model)
-        self._attach(model, None)
+        self._attach(model, is_offline=True)
         try:
             yield self
         finally:
-            self.close()
+            self._detach(has_ended=True)
 
     def close(self) -> None:
         """Let go of the model and write the last window. A `learn()` that returns does this."""
-        attachment, self._attachment = self._attachment, None
-        if attachment is not None:
-            self._run.greedy = history_of(attachment.model)
-            attachment.close()
-            _attached.discard(self)
-            # SB3 keeps the model here, and `learn()`'s variables, among which this callback is.
-            self.model, self.locals = cast(BaseAlgorithm, weakref.proxy(attachment.model)), {}
+        self._detach()
+        if self._watch is not None:
+            self._watch.close()
 
     def _init_callback(self) -> None:
         self._saw_training_start = self._saw_rollout_start = False
@@ -131,9 +139,11 @@ class InterferenceCallback(BaseCallback):
     def _on_training_start(self) -> None:
         self._saw_training_start = True
         if self.parent is not None:
+            self.parent = None  # SB3 would leave it set for a later, proper `learn()`.
             raise ValueError(_NESTED)
-        is_ours = isinstance(self.model, weakref.ProxyType)  # as `close` left it
-        self._attach(self._model_of_run() if is_ours else self.model, self.locals)
+        if self._model_of_run and isinstance(self.model, weakref.ProxyType):  # See `_detach`.
+            self.model = cast(BaseAlgorithm, self._model_of_run())
+        self._attach(self.model, is_offline=False)
 
     def _on_rollout_start(self) -> None:
         self._saw_rollout_start = True  # An EventCallback does not pass this call on.
@@ -154,7 +164,16 @@ class InterferenceCallback(BaseCallback):
             self._attachment.on_rollout_end()
 
     def _on_training_end(self) -> None:
-        self.close()
+        self._detach(has_ended=True, is_piece=not self.locals.get("reset_num_timesteps", True))
+
+    def _detach(self, has_ended: bool = False, is_piece: bool = False) -> None:
+        attachment, self._attachment = self._attachment, None
+        if attachment is not None:
+            self._run.greedy = history_of(attachment.model)
+            attachment.close(has_ended, is_piece)
+            _attached.discard(self)
+            # SB3 keeps the model here, and `learn()`'s variables, among which this callback is.
+            self.model, self.locals = cast(BaseAlgorithm, weakref.proxy(attachment.model)), {}
 
     def _current_run(self) -> Run:
         if self._attachment is not None:
@@ -162,15 +181,16 @@ class InterferenceCallback(BaseCallback):
             self._run.greedy = history_of(self._attachment.model)
         return self._run
 
-    def _attach(self, model: Any, call: dict[str, Any] | None) -> None:
+    def _attach(self, model: Any, is_offline: bool) -> None:
         stock_class(model)
         self._refuse_namesakes(model)
         if self._attachment is not None:  # An exception ended the last `learn()`.
             self._attachment.close()
         run, bookmark = self._run, self._bookmark
-        if self._model_of_run() is not model:
+        if self._model_of_run is None or self._model_of_run() is not model:
             run, bookmark = Run(self._settings_for(model)), Bookmark()
-        self._attachment = Attachment(model, run, bookmark, call)
+        self._attachment = Attachment(model, run, bookmark, is_offline)
+        self._watch = self._attachment.watch
         self._run, self._bookmark, self._model_of_run = run, bookmark, weakref.ref(model)
         self._with_env_actions: Callable[[Transitions], Transitions] = partial(
             layout.with_env_actions,

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from interference_monitor import Settings, Watch, map_observations
+from interference_monitor import Settings, Watch
 from interference_sb3 import internals
 from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
 from interference_sb3.monitoring.steps import StepReader
@@ -51,7 +50,8 @@ class RolloutFeed(Feed):
         self._reader = StepReader(model)
 
     def on_step(self, loop: dict[str, Any]) -> int:
-        self._watch.observe(*self._reader.read(loop))
+        if self._watch.is_measuring:
+            self._watch.observe(*self._reader.read(loop))
         self._report_time()
         return 1
 
@@ -74,26 +74,30 @@ class ReplayFeed(Feed):
         self._watch.settle()
 
     def on_step(self, loop: dict[str, Any]) -> int:
-        if self._steps_to_read <= 0:
+        if not self._watch.is_measuring:
+            return super().on_step(loop)
+        if self._steps_to_read <= 0 or self._expected:
             self.catch_up()
+        if self._steps_to_read <= 0:
             self._watch.settle()
             self._steps_to_read = self._reader.steps_between_reads
         self._is_storing = True
         if self._reader.needs_checking:
-            self._expected = map_observations(np.copy, internals.observations_to_store(self._model))
-            self._steps_to_read = 1
-        steps = min(super().on_step(loop), self._steps_to_read)
+            self._expected = internals.step_to_store(self._model, loop)
+        steps = min(super().on_step(loop), 1 if self._expected else self._steps_to_read)
         self._steps_to_read -= steps
         return steps
 
     def catch_up(self) -> None:
+        if not self._watch.is_measuring:
+            return
         if self._model.replay_buffer is not self._reader.buffer:
             self._reader = BufferReader(self._model.replay_buffer, self._position)
             self._expected = None
             self.start()
         if self._expected is not None:
             self._reader.check_latest(self._expected)
-            self._reader.needs_checking, self._expected = False, None
+            self._expected = None
         self._watch.offer(self._reader.fetch, *self._reader.new_numbers(self._is_storing))
         self._is_storing = False
 
