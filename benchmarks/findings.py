@@ -1,6 +1,6 @@
 """Whether the findings are right, on runs that are healthy or broken on purpose.
 
-The rules were set on seed 0, and seed 1 tests them. What really happened to a run is judged
+No rule was set on these runs' seed. What really happened to a run is judged
 apart from the monitor: from greedy episodes, and from the final network on the run's own states.
 Runs are kept in runs/findings, and not repeated.
 """
@@ -11,8 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation, TransformReward
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -26,7 +29,8 @@ from interference_monitor.diagnosis import summarise
 from interference_sb3 import ForgettingCallback, InterferenceCallback
 
 FOLDER = Path("runs/findings")
-KINDS = ("divergence", "collapse", "dying_units", "concentration", "low_confidence")
+SEED = 1
+KINDS = ("divergence", "collapse", "setback", "dying_units", "bad_scale")
 CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 # The range of true values, the return of doing nothing useful, and one that counts as learned.
 TASKS = {
@@ -42,34 +46,23 @@ class Recipe:
     task: str
     steps: int
     settings: dict[str, Any] = field(default_factory=dict)
-    monitor: dict[str, Any] = field(default_factory=dict)
-    built_in: tuple[str, ...] = ()
-    """Findings that are true by construction."""
+    scales: tuple[float, float] = (1.0, 1.0)
+    """Of observations and rewards."""
     normalise: bool = False
 
     def but(self, **settings: Any) -> "Recipe":
-        return replace(self, settings=self.settings | settings)
+        normalise = settings.pop("normalise", self.normalise)
+        return replace(self, settings=self.settings | settings, normalise=normalise)
+
+    def env(self, scales_rewards: bool = True) -> gymnasium.Env[Any, Any]:
+        env, (inputs, rewards) = gymnasium.make(self.task), self.scales
+        space = Box(-np.inf, np.inf, env.observation_space.shape)
+        env = TransformObservation(env, lambda seen: seen * inputs, space)
+        return TransformReward(env, lambda reward: reward * rewards) if scales_rewards else env
 
 
 def _rate_jumps(early: float, late: float, progress_left: float) -> float:
     return early if progress_left > 0.35 else late
-
-
-class _SlowTrunk(torch.optim.Adam):
-    """The head steps at the learning rate, and the rest always at `trunk_rate`."""
-
-    trunk_rate = 2e-5
-
-    def step(self, closure: Any = None) -> None:
-        trunk = self.param_groups[0]["params"][:-2]
-        before = [parameter.detach().clone() for parameter in trunk]
-        super().step(closure)
-        taken_back = 1 - self.trunk_rate / self.param_groups[0]["lr"]
-        torch._foreach_lerp_([parameter.data for parameter in trunk], before, taken_back)
-
-
-class _UsualTrunk(_SlowTrunk):
-    trunk_rate = 1e-3
 
 
 _ZOO = Recipe(DQN, CARTPOLE, 40_000, ZOO | {"learning_rate": 2.3e-4})
@@ -102,16 +95,9 @@ RECIPES = {
     "dqn-acrobot-no-target": replace(_ACROBOT, steps=12_000).but(
         target_update_interval=1, learning_rate=1e-2, batch_size=8
     ),
-    "dqn-fast-head": replace(_SHORT, built_in=("concentration",)).but(
-        learning_rate=2e-2, policy_kwargs={"optimizer_class": _SlowTrunk}
-    ),
-    "dqn-wild-head": replace(_SHORT, built_in=("concentration",)).but(
-        learning_rate=1.0, policy_kwargs={"optimizer_class": _UsualTrunk}
-    ),
-    "dqn-few-rows": replace(
-        _SHORT, monitor={"probe_size": 2, "measure_every": 1}, built_in=("low_confidence",)
-    ),
-    "dqn-few-updates": replace(_SHORT, monitor={"measure_every": 30}, built_in=("low_confidence",)),
+    "sac-large-inputs": replace(_SAC, scales=(1e4, 1)),
+    "ppo-large-inputs": replace(_PPO, steps=16_000, scales=(1e4, 1)),
+    "dqn-large-rewards": replace(_SHORT, scales=(1, 1e4)),
 }
 _ELU = {"net_arch": [256, 256], "activation_fn": nn.ELU}
 ADVICE = [
@@ -120,70 +106,58 @@ ADVICE = [
     ("collapse", "ppo-rate-jump", "lower-rate", {"learning_rate": 3e-4}),
     ("dying_units", "dqn-zoo-high-rate", "lower-rate", {"learning_rate": 1e-3}),
     ("dying_units", "dqn-zoo-high-rate", "elu", {"policy_kwargs": _ELU}),
-    ("concentration", "dqn-fast-head", "slower-head", {"learning_rate": 1e-3}),
-    ("concentration", "dqn-wild-head", "slower-head", {"learning_rate": 1e-3}),
-    ("low_confidence", "dqn-few-rows", "more-rows", {}),
-    ("low_confidence", "dqn-few-updates", "more-updates", {}),
+    *(
+        ("bad_scale", name, "normalised", {"normalise": True})
+        for name in RECIPES
+        if "large" in name
+    ),
 ]
 
 
 def run(_workloads: list[str], _scale: float) -> None:
-    cases = [(name, recipe, seed) for seed in (0, 1) for name, recipe in RECIPES.items()]
-    for kind, name, remedy, settings in ADVICE:
-        recipe = replace(RECIPES[name].but(**settings), built_in=())
-        recipe = replace(recipe, monitor={}) if kind == "low_confidence" else recipe
-        cases.append((f"{name}-{remedy}", recipe, _advice_seed(kind)))
-    tables.header("Runs", "Run", "Seed", "Final greedy return", "True", "Found")
+    cases = list(RECIPES.items())
+    cases += [(f"{name}-{remedy}", RECIPES[name].but(**new)) for _, name, remedy, new in ADVICE]
+    tables.header("Runs", "Run", "Final greedy return", "True", "Found")
     results = {}
-    for (name, _, seed), result in zip(cases, on_all_cores(_judge, cases), strict=True):
-        results[name, seed] = result
+    for (name, _), result in zip(cases, on_all_cores(_judge, cases), strict=True):
+        results[name] = result
         tables.row(
-            name, seed, f"{result['return']:.0f}", *(" ".join(result[k]) for k in ("true", "found"))
+            name, f"{result['return']:.0f}", *(" ".join(result[k]) for k in ("true", "found"))
         )
-    for seed, title in enumerate(("Runs that set the rules", "Runs that test the rules")):
-        tables.header(title, "Finding", "Hits", "False alarms")
-        for kind in KINDS:
-            found = [[], []]
-            for name in RECIPES:
-                found[kind in results[name, seed]["true"]].append(
-                    kind in results[name, seed]["found"]
-                )
-            tables.row(kind, *(f"{sum(part)} of {len(part)}" for part in reversed(found)))
-    columns = "Finding", "Run", "Change", "Found", "Interference", "Greedy return"
-    tables.header("Following the advice", *columns)
+    tables.header("The rules", "Finding", "Hits", "False alarms")
+    for kind in KINDS:
+        found = [[], []]
+        for name in RECIPES:
+            found[kind in results[name]["true"]].append(kind in results[name]["found"])
+        tables.row(kind, *(f"{sum(part)} of {len(part)}" for part in reversed(found)))
+    tables.header("Following the advice", "Finding", "Run", "Change", "Found", "Greedy return")
     for kind, name, remedy, _ in ADVICE:
-        pair = [results[run, _advice_seed(kind)] for run in (name, f"{name}-{remedy}")]
-        cells = [
-            ("yes" if kind in r["found"] else "no", f"{r['tail']:.2g}", f"{r['return']:.0f}")
-            for r in pair
-        ]
+        pair = results[name], results[f"{name}-{remedy}"]
+        cells = [("yes" if kind in r["found"] else "no", f"{r['return']:.0f}") for r in pair]
         tables.row(kind, name, remedy, *map(" → ".join, zip(*cells, strict=True)))
 
 
-def _advice_seed(kind: str) -> int:
-    return 0 if kind == "concentration" else 1  # Seed 1 did not always show it.
-
-
-def _judge(case: tuple[str, Recipe, int]) -> dict[str, Any]:
-    name, recipe, seed = case
-    folder = FOLDER / name / f"seed_{seed}"
+def _judge(case: tuple[str, Recipe]) -> dict[str, Any]:
+    name, recipe = case
+    folder = FOLDER / name
     verdict = folder / "truth.json"
     if not verdict.exists():
-        verdict.write_text(json.dumps(_train(recipe, seed, folder)))
+        verdict.write_text(json.dumps(_train(recipe, SEED, folder)))
     result = json.loads(verdict.read_text())
     summary = summarise(read_record(max(folder.glob("*/interference.1.jsonl"))))
     found = [finding.kind for finding in summary.findings]
-    return result | {"found": found, "tail": summary.interference}
+    return result | {"found": found}
 
 
 def _train(recipe: Recipe, seed: int, folder: Path) -> dict[str, Any]:
-    env = make_vec_env(recipe.task, seed=seed)
+    env = make_vec_env(recipe.env, seed=seed)
     env = VecNormalize(env) if recipe.normalise else env
     model = recipe.algorithm("MlpPolicy", env, seed=seed, tensorboard_log=folder, **recipe.settings)
-    monitor = InterferenceCallback(**recipe.monitor)
+    monitor = InterferenceCallback()
     # Under another name the summary does not use it, and has only training returns to go by.
+    judged = make_vec_env(recipe.env, 5, env_kwargs={"scales_rewards": False})
     greedy = ForgettingCallback(
-        recipe.task, eval_freq=recipe.steps // 20, n_eval_episodes=5, name="judge"
+        judged, eval_freq=recipe.steps // 20, n_eval_episodes=5, name="judge"
     )
     model.learn(recipe.steps, callback=[monitor, greedy])
 
@@ -191,12 +165,21 @@ def _train(recipe: Recipe, seed: int, folder: Path) -> dict[str, Any]:
     returns = greedy.history.evaluations["return"]
     best, final = np.sort(returns)[-2], float(np.median(returns[-4:]))
     q, dead = _inspect(model, monitor.transitions.observations)
+    has_collapsed = best >= learned and final < (best + useless) / 2
+    earlier_best, pairs = (
+        np.maximum.accumulate(returns)[:-2],
+        np.maximum(returns[1:-1], returns[2:]),
+    )
+    fell = (earlier_best >= learned) & (pairs < (earlier_best + useless) / 2)
+    q /= 1 if recipe.normalise else recipe.scales[1]
     true = {
         "divergence": not 2 * low - high < q < 2 * high - low,
-        "collapse": best >= learned and final < (best + useless) / 2,
+        "collapse": has_collapsed,
+        "setback": fell.any() and not has_collapsed,
+        "bad_scale": max(recipe.scales) > 1 and not recipe.normalise,
         "dying_units": dead >= 0.8,
     }
-    return {"return": final, "true": [*filter(true.get, true), *recipe.built_in]}
+    return {"return": final, "true": [*filter(true.get, true)]}
 
 
 @torch.no_grad()

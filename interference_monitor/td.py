@@ -108,6 +108,14 @@ class Learner(ABC):
         """The least and the most that targets add to a reward on average, such as for entropy."""
         return 0.0, 0.0
 
+    def trained_rewards(self) -> tuple[float, ...]:
+        """The extremes of the rewards in training, where something else may have added to them."""
+        return ()
+
+    def signals(self, target: Any) -> dict[str, float]:
+        """Further companion signals."""
+        return {}
+
     def targets(self, target: Any, batch: Batch) -> torch.Tensor:
         """y = r + γ·(1 - terminated)·next value. The TD error is y minus the value."""
         bootstrap = batch.discounts * self.next_values(target, batch)

@@ -119,16 +119,21 @@ class Transitions:
             raise ValueError(f"{path} is not a file of transitions: {error}") from error
         raise ValueError(f"{path} has the newer format {version}. Upgrade interference-monitor.")
 
+    def first_nonfinite(self) -> tuple[int, str] | None:
+        """The first transition with NaN or infinity, and the name of that column."""
+        found = []
+        for name, column in self.columns().items():
+            if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
+                broken = ~finite.reshape(len(self), -1).all(axis=1)
+                if name.startswith("next_"):  # It means nothing after an episode's end.
+                    broken &= ~self.terminated
+                found += [(int(broken.argmax()), name)] if broken.any() else []
+        return min(found, key=lambda place: place[0], default=None)
+
     def check_finite(self, name: str) -> None:
         """Refuse NaN and infinity, which would later read as a diverged network."""
-        for column_name, column in self.columns().items():
-            if column.dtype.kind != "f":
-                continue
-            broken = ~np.isfinite(column).reshape(len(self), -1).all(axis=1)
-            if column_name.startswith("next_"):
-                broken &= ~self.terminated
-            if broken.any():
-                raise ValueError(f"`{name}`: row {broken.argmax()} of {column_name} is not finite.")
+        if place := self.first_nonfinite():
+            raise ValueError(f"`{name}`: row {place[0]} of {place[1]} is not finite.")
 
     def _check_shapes(self) -> None:
         lengths = {name: len(column) for name, column in self.columns().items()}

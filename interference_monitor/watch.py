@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
+from interference_monitor.diagnosis.alarms import is_time_to_look, new_findings
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
-from interference_monitor.results.windows import NOT_FINITE, Axis, Window, divergence_in, window_for
+from interference_monitor.results.windows import Axis, Window, divergence_in, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.sampling.schedule import Update
@@ -116,7 +117,7 @@ class Watch:
                 f"The network's blocks changed from {before} to {now}. "
                 "Measure it with a new monitor or callback."
             )
-        run.history.describe(blocks=now)
+        run.history.describe(blocks=now, block_weights=evaluator.blocks.weights)
         run.chooser.fit(evaluator.sizes)
         self._evaluator = evaluator
 
@@ -129,6 +130,13 @@ class Watch:
     def note(self, text: str) -> None:
         """Add a remark on this run to the summary and the record."""
         self._run.history.note(text)
+
+    def report(self, kind: str, timestep: int, **facts: Any) -> None:
+        """Note an incident, unless there has been one of its kind, and raise what follows."""
+        history = self._run.history
+        if kind not in (seen := history.info.incidents):
+            history.describe(incidents=seen | {kind: {"timestep": timestep, **facts}})
+            self._raise_findings()
 
     def observe(self, *step: Any) -> None:
         """Take the five parts of a transition, or of one from each environment."""
@@ -223,7 +231,7 @@ class Watch:
             short piece leaves its last one to the next piece, to another `close` or to the exit.
         """
         if not self.is_closed:
-            for action in (self.settle, self._measure_all, self._discard_queue, self._write_last):
+            for action in (self._measure_all, self._discard_queue, self._write_last):
                 self.aside(action)
             self._learner, self.is_closed = None, True
             self._publish()
@@ -288,14 +296,13 @@ class Watch:
     def _measure_all(self) -> None:
         """NaN weights stay NaN, so a look now also finds those from an unmeasured update."""
         self._measure_queue()
-        history, evaluator = self._run.history, self._evaluator
-        if (
-            history.info.nonfinite_weights_at is None
-            and evaluator
-            and not evaluator.has_finite_weights()
-        ):
-            history.describe(nonfinite_weights_at=self._progress.timestep)
-            self._outputs.announce_divergence(self._progress.timestep, NOT_FINITE)
+        reservoir, timestep = self._run.reservoir, self._progress.timestep
+        reservoir.settle()
+        if reservoir.first_nonfinite:
+            number, field = reservoir.first_nonfinite
+            self.report("bad_data", max(0, timestep + number + 1 - reservoir.offered), field=field)
+        if self._evaluator and not self._evaluator.has_finite_weights():
+            self.report("nonfinite_weights", timestep)
 
     def _close_window(self) -> None:
         self._measure_all()
@@ -313,10 +320,15 @@ class Watch:
         self._outputs.write_summary(self._run.summary, self._step)
 
     def _record(self, window: Window) -> None:
-        if evidence := divergence_in(window.columns):
-            self._outputs.announce_divergence(int(window.columns["timestep"]), evidence)
         self._publish()
         self._outputs.record_window(window)
+        is_diverging = not self._run.history.info.diverged and divergence_in(window.columns)
+        if is_diverging or is_time_to_look(self._run.history):
+            self._raise_findings()
+
+    def _raise_findings(self) -> None:
+        for finding in new_findings(self._run.history, self._run.greedy):
+            self._outputs.announce_finding(finding.kind, str(finding), self._step)
 
     def _longest_iteration(self) -> int:
         progress = self._progress

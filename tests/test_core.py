@@ -163,7 +163,7 @@ def test_a_users_own_learner(noise):
     reference.check(quiet.history)
     assert (noisy.history.updates["accuracy_change"] != reference.total).all()
     assert torch.get_rng_state().equal(state)
-    assert "expected Sarsa" in str(quiet.summary())
+    assert quiet.summary().info.td_error == "expected Sarsa"
 
 
 def test_a_target_that_would_shift_trainings_random_numbers_is_refused():

@@ -4,19 +4,24 @@ import numpy as np
 import pytest
 from stable_baselines3 import DQN
 
+from interference_monitor import RunInfo
 from interference_monitor.diagnosis.findings import find
+from interference_monitor.diagnosis.returns import Returns
 from interference_sb3 import ForgettingCallback, InterferenceCallback
 from runs import small
 
 STEPS = np.arange(1, 11) * 100
-NO_UPDATES = {"timestep": np.empty(0), "accuracy_change": np.empty(0)}
 RISE_AND_FALL = [20, 80, 200, 400, 410, 405, 100, 30, 25, 28]
 
 
-def found(columns, percentages=None, greedy=None):
+def findings(windows, greedy=None, **info):
+    return find(windows, RunInfo(**info), Returns.of(windows, greedy))
+
+
+def found(columns, greedy=None, **info):
     windows = {"timestep": STEPS} | {k: np.broadcast_to(v, 10) * 1.0 for k, v in columns.items()}
     greedy = greedy and {"timestep": STEPS, "return": np.array(greedy, dtype=float)}
-    return [(f.kind, f.timestep) for f in find(windows, NO_UPDATES, percentages or {}, greedy)]
+    return [(f.kind, f.timestep) for f in findings(windows, greedy, **info)]
 
 
 @pytest.mark.parametrize(
@@ -35,18 +40,24 @@ def found(columns, percentages=None, greedy=None):
         ({"q": 0.4, "q_low": -0.1, "q_high": 0}, []),
         ({"dormant/a": 0.4, "dormant/b": [0.3] * 4 + [0.97] * 6}, [("dying_units", 500)]),
         ({"dormant/a": [0.97] * 4 + [0.3] * 6}, []),
-        ({"tail": 1, "stderr/tail": [0.1] * 2 + [0.9] * 8}, [("low_confidence", 300)]),
+        ({"return": [22, 23, 25, 20, 12] + [9.5] * 5}, []),
+        ({"input_size": 255, "reward_size": 100}, []),
+        ({"input_size": [1] * 3 + [5e3] * 7}, [("bad_scale", 400)]),
+        ({"reward_size": 1e4, "dormant/a": 0.9}, [("bad_scale", 100), ("dying_units", 100)]),
+        ({"ent_coef": 2.0 ** np.arange(10), "reward_size": 1}, [("divergence", 800)]),
+        ({"ent_coef": 2.0 ** np.arange(10), "reward_size": 50}, []),
+        ({"ent_coef": 500, "reward_size": 1}, []),
     ],
 )
 def test_rules(columns, expected):
     assert found(columns) == expected
 
 
-def test_concentration_needs_more_than_one_spike():
-    percentages = {"trunk": 1.0, "head": 99.0}
-    steady = {"block/trunk": [1] * 2 + [0.001] * 8, "block/head": 1}
-    assert found(steady, percentages) == [("concentration", 300)]
-    assert found({"block/trunk": 1, "block/head": [1] * 9 + [1e4]}, percentages) == []
+def test_a_raised_collapse_becomes_a_setback_only_once_it_is_made_up():
+    raised = {"collapse": {"timestep": 500, "evidence": "it fell."}}
+    start = [20, 200, 400, 410, 30, 25, 20]
+    assert found({"return": [*start, 300, 400, 400]}, raised=raised) == [("setback", 500)]
+    assert found({"return": [*start, 190, 20, 200]}, raised=raised) == [("collapse", 500)]
 
 
 def test_greedy_returns_overrule_training_returns():
@@ -71,7 +82,7 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
     assert (finding.kind, model.num_timesteps) == ("divergence", 2_800)
     assert finding.timestep < 2_000
     assert "allow only 0 to 100" in finding.evidence
-    assert [record.args[1] for record in caplog.records] == [finding.timestep]
+    assert [record.args[1] for record in caplog.records] == [str(finding)]
     lines = str(summary).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
@@ -80,12 +91,12 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
 def test_too_few_greedy_returns_hide_no_collapse():
     windows = {"timestep": STEPS, "return": np.array(RISE_AND_FALL)}
     greedy = {"timestep": STEPS[:2], "return": np.array([500, 500])}
-    assert [finding.kind for finding in find(windows, NO_UPDATES, {}, greedy)] == ["collapse"]
+    assert [finding.kind for finding in findings(windows, greedy)] == ["collapse"]
 
 
 def test_a_resumed_run_can_collapse_from_its_first_point():
     windows = {"timestep": 5_000 + STEPS, "return": np.array([500, 490] + [20] * 8)}
-    assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == [5_300]
+    assert [finding.timestep for finding in findings(windows)] == [5_300]
 
 
 @pytest.mark.parametrize(
@@ -101,4 +112,4 @@ def test_a_resumed_run_can_collapse_from_its_first_point():
 def test_a_collapse_comes_after_its_peak_and_lasts(ending, collapses_at):
     returns = np.array([22, 20] + [10] * 18 + ending, dtype=float)
     windows = {"timestep": 100 * np.arange(1, len(returns) + 1), "return": returns}
-    assert [finding.timestep for finding in find(windows, NO_UPDATES, {}, None)] == collapses_at
+    assert [finding.timestep for finding in findings(windows)] == collapses_at

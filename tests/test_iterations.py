@@ -32,7 +32,7 @@ def test_iterations_follow_real_changes_of_the_target(algorithm, n_envs, setting
     model.learn(400, callback=callback)
     assert list(callback.history.iterations["measured"]) == list(lengths.values())
     assert len(lengths) > 3
-    assert "between changes of the target network" in str(callback.summary())
+    assert callback.summary().target_iterations
 
 
 class OwnSync(DQN):
@@ -54,7 +54,7 @@ def test_fixed_windows_where_the_target_does_not_rest(algorithm, env, settings):
     callback = InterferenceCallback.paper()
     small(algorithm, env, **settings).learn(230 if algorithm is A2C else 250, callback=callback)
     assert list(callback.history.iterations["measured"]) == [200, 30]
-    assert "fixed windows of 200 updates" in str(callback.summary())
+    assert not callback.summary().target_iterations
 
 
 def test_an_on_policy_iteration_is_a_rollouts_updates():

@@ -210,8 +210,8 @@ def test_a_noisy_estimate_is_flagged_and_an_exact_one_is_not():
     noisy = InterferenceCallback(reservoir_size=16, probe_size=4, measure_every=1, name="noisy")
     exact = InterferenceCallback.paper(reservoir_size=2_000)
     small(env="Acrobot-v1").learn(2_000, callback=[noisy, exact])
-    assert [finding.kind for finding in noisy.summary().findings] == ["low_confidence"]
-    assert exact.summary().findings == []
+    assert "curves are noisy" in str(noisy.summary())
+    assert "curves are noisy" not in str(exact.summary())
 
 
 def test_history_takes_at_most_64_bytes_an_update():

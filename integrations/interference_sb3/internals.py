@@ -111,6 +111,14 @@ def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
     return list(takewhile(lambda episode: episode is not last_seen, newest_first))[::-1]
 
 
+def exploration_reset(model: Any) -> tuple[float, float] | None:
+    """The old and the new rate, if `learn()` has just sent a trained DQN's exploration back up."""
+    if model.num_timesteps or not (model._n_updates and hasattr(model, "exploration_rate")):
+        return None
+    before, after = float(model.exploration_rate), float(model.exploration_schedule(1.0))
+    return (before, after) if after > before + 0.25 else None
+
+
 def planned_end(model: Any) -> float:
     return float(model._total_timesteps)
 

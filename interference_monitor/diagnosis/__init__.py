@@ -1,6 +1,6 @@
 """What a history says about a run."""
 
-from interference_monitor.diagnosis.findings import Finding
+from interference_monitor.diagnosis.findings import LIVE_KINDS, Finding
 from interference_monitor.diagnosis.summary import Summary, summarise
 
-__all__ = ["Finding", "Summary", "summarise"]
+__all__ = ["LIVE_KINDS", "Finding", "Summary", "summarise"]

@@ -3,28 +3,23 @@
 Raw interference spans many orders of magnitude between tasks, so no rule puts a threshold on it.
 """
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from interference_monitor.results.history import latest_branch
+from interference_monitor.diagnosis.returns import MIN_POINTS, Returns, known, last_fifth, since
+from interference_monitor.results.history import RunInfo, Table, latest_branch
 from interference_monitor.results.windows import divergence_in
 
-Table: TypeAlias = dict[str, np.ndarray]
+CAUSES = ("bad_data", "bad_scale")
+"""Other findings follow from these, and their own advice would not help."""
+LIVE_KINDS = (*CAUSES, "started_over", "divergence", "dying_units", "collapse")
+"""Those that are raised during training."""
 
-COLLAPSED_BELOW = 0.5
-"""Of the way from the worst earlier return to the best."""
 DYING_ABOVE = 0.85
-CONCENTRATED_ABOVE = 0.95
-LAST_BLOCK_CONCENTRATED_ABOVE = 0.8
-"""Lower, because the last block holds few of the weights and is charged last."""
-TOO_NOISY = 0.5
-
-_MIN_POINTS = 6
-_RECENT_SHARE = 0.2
-_GAIN_OVER_NOISE = 4
-_LEAST_FALL = 0.4
+RUINOUS_SIZE = 1_000
+RUNAWAY_FACTOR = 100
+_COLLAPSE_ADVICE = "Lower the learning rate."
 
 
 @dataclass(frozen=True)
@@ -44,45 +39,82 @@ class Finding:
 
 
 def find(
-    windows: Table,
-    updates: Table,
-    block_percentages: dict[str, float],
-    greedy: Table | None,
-    nonfinite_weights_at: int | None = None,
+    windows: Table, info: RunInfo, returns: Returns | None, first_nan: int | None = None
 ) -> list[Finding]:
-    """The findings of one run, gravest first. Greedy returns, if enough, decide on collapse."""
-    divergence, windows = (
-        _divergence(windows, updates, nonfinite_weights_at),
-        latest_branch(windows),
-    )
-    greedy = greedy and latest_branch(greedy)
-    returns = (greedy, "greedy") if greedy and len(greedy["return"]) >= _MIN_POINTS else None
+    """The findings of one run, causes first.
+
+    :param first_nan: the timestep of the first measured update that was not finite, if known.
+    """
+    divergence, windows = _divergence(windows, info, first_nan), latest_branch(windows)
     found = [
-        divergence,
-        _collapse(*returns or (windows, "training")),
+        _bad_data(info),
+        _bad_scale(windows, info),
+        _started_over(info),
+        divergence or _runaway_entropy(windows),
         _dying_units(windows),
-        _concentration(windows, block_percentages),
-        _low_confidence(windows),
+        _collapse(returns) or _earlier_collapse(returns, info),
     ]
-    return [finding for finding in found if finding]
+    findings = [finding for finding in found if finding]
+    if findings and findings[0].kind in CAUSES:
+        follows = f"This probably follows from the {findings[0].title.lower()}."
+        return [
+            replace(f, advice=follows) if f.kind not in (*CAUSES, "started_over") else f
+            for f in findings
+        ]
+    return findings
 
 
-def relative_errors(windows: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The timesteps of the tail curve's positive points, and each one's error over its value."""
-    if "tail" not in windows:
-        return np.empty(0), np.empty(0)
-    known = (windows["tail"] > 0) & np.isfinite(windows["stderr/tail"])
-    return windows["timestep"][known], windows["stderr/tail"][known] / windows["tail"][known]
+def _bad_data(info: RunInfo) -> Finding | None:
+    if not (seen := info.incidents.get("bad_data")):
+        return None
+    return Finding(
+        "bad_data",
+        seen["timestep"],
+        f"the environment gave NaN or infinity in its {seen['field'].removeprefix('next_')}.",
+        "Mend the environment. `VecCheckNan(env, raise_exception=True)` stops at that step.",
+    )
 
 
-def _divergence(windows: Table, updates: Table, weights_at: int | None) -> Finding | None:
-    names: list[str] = [name for name in ("timestep", "q", "q_low", "q_high") if name in windows]
+def _bad_scale(windows: Table, info: RunInfo) -> Finding | None:
+    found = []
+    for column, what in (("input_size", "inputs"), ("reward_size", "rewards")):
+        timesteps, sizes = known(windows, column)
+        if (ruinous := sizes >= RUINOUS_SIZE).any():
+            found.append((timesteps[ruinous.argmax()], f"{what} of size {sizes[ruinous][0]:.2g}"))
+    if not found:
+        return None
+    is_wrapped = info.setup.get("normalised") == "True"
+    return Finding(
+        "bad_scale",
+        int(min(found)[0]),
+        f"the network gets {' and '.join(text for _, text in found)}, where about 1 suits it.",
+        "Give VecNormalize `norm_obs=True, norm_reward=True`."
+        if is_wrapped
+        else "Train on `VecNormalize(make_vec_env(...))`.",
+    )
+
+
+def _started_over(info: RunInfo) -> Finding | None:
+    if not (seen := info.incidents.get("started_over")):
+        return None
+    return Finding(
+        "started_over",
+        seen["timestep"],
+        f"the model had trained before, but learn() counted from 0 again, so exploration went from "
+        f"{seen['before']:.0%} back to {seen['after']:.0%} random actions.",
+        "To go on where it stopped, call `learn(..., reset_num_timesteps=False)`.",
+    )
+
+
+def _divergence(windows: Table, info: RunInfo, first_nan: int | None) -> Finding | None:
+    names: list[str] = [
+        name for name in ("timestep", "nonfinite", "q", "q_low", "q_high") if name in windows
+    ]
     moments = [
-        {name: windows[name][row] for name in names} for row in range(len(windows["timestep"]))
+        {name: windows[name][row] for name in names} for row in range(len(windows[names[0]]))
     ]
-    broken = updates["timestep"][np.isnan(updates["accuracy_change"])]
-    moments += [{"timestep": timestep, "nonfinite": 1} for timestep in broken[:1]]
-    moments += [] if weights_at is None else [{"timestep": weights_at, "nonfinite": 1}]
+    for timestep in (first_nan, info.incidents.get("nonfinite_weights", {}).get("timestep")):
+        moments += [] if timestep is None else [{"timestep": timestep, "nonfinite": 1}]
     for moment in sorted(moments, key=lambda moment: moment["timestep"]):
         if evidence := divergence_in(moment):
             advice = "Lower the learning rate, or move the target network more slowly."
@@ -90,43 +122,28 @@ def _divergence(windows: Table, updates: Table, weights_at: int | None) -> Findi
     return None
 
 
-def _collapse(table: Table, source: str) -> Finding | None:
-    """The last fifth of the run has lost over half of a gain that was more than noise."""
-    timesteps, returns = _known(table, "return")
-    if len(returns) < _MIN_POINTS:
-        return None
-    smooth = np.convolve(returns, np.ones(2) / 2, mode="valid")
-    peak = int(smooth.argmax())
-    if peak == 0 and timesteps[0] <= 2 * (timesteps[1] - timesteps[0]):
-        return None  # Nothing was learned: random actions just did better than the first policy.
-    best, worst = smooth[peak], min(returns[: peak + 1].min(), smooth.min())
-    last, after_peak = _recent(returns), returns[peak + 2 :]
-    if len(after_peak) < 2:
-        return None
-    # Low returns from before the peak are a late rise, and no fall.
-    recent = max(np.median(returns[-last:]), np.median(after_peak[-last:]))
-    noise = np.median(np.abs(np.diff(returns)))
-    limit = worst + COLLAPSED_BELOW * (best - worst)
-    least = max(_GAIN_OVER_NOISE * noise, _LEAST_FALL * max(abs(best), abs(recent)))
-    has_recovered = returns[-2:].min() >= limit
-    if best - recent <= least or recent >= limit or has_recovered:
+def _runaway_entropy(windows: Table) -> Finding | None:
+    """Q's range grows with SAC's α, so Q can follow it anywhere and stay inside."""
+    timesteps, alphas = known(windows, "ent_coef")
+    rewards = known(windows, "reward_size")[1].max(initial=0)
+    # SB3 starts it at 1. A fixed one never counts.
+    away = alphas > RUNAWAY_FACTOR * max(rewards, 1)
+    if not (len(alphas) and away[-1] and alphas[-1] > alphas[0]):
         return None
     return Finding(
-        "collapse",
-        int(timesteps[_start_of_last_stretch(returns < limit)]),
-        f"the {source} return fell from {best:.4g} at timestep {timesteps[peak + 1]:,} "
-        f"to {recent:.4g}.",
-        "Lower the learning rate.",
+        "divergence",
+        int(since(timesteps, away)),
+        f"the entropy coefficient has grown to {alphas[-1]:.2g}, beside rewards of {rewards:.2g}.",
+        "Set a fixed one, such as `ent_coef=0.1`.",
     )
 
 
 def _dying_units(windows: Table) -> Finding | None:
     found = []
     for column in (name for name in windows if name.startswith("dormant/")):
-        timesteps, shares = _known(windows, column)
-        now = np.median(shares[-_recent(shares) :]) if len(shares) else 0
-        if now >= DYING_ABOVE:
-            found.append((now, column, timesteps[_start_of_last_stretch(shares >= DYING_ABOVE)]))
+        timesteps, shares = known(windows, column)
+        if len(shares) >= MIN_POINTS and (now := np.median(last_fifth(shares))) >= DYING_ABOVE:
+            found.append((now, column, since(timesteps, shares >= DYING_ABOVE)))
     if not found:
         return None
     now, column, timestep = max(found)
@@ -138,45 +155,26 @@ def _dying_units(windows: Table) -> Finding | None:
     )
 
 
-def _concentration(windows: Table, percentages: dict[str, float]) -> Finding | None:
-    if len(percentages) < 2 or len(windows["timestep"]) < _MIN_POINTS:
+def _collapse(returns: Returns | None) -> Finding | None:
+    if returns is None or (fall := returns.lasting_fall()) is None:
         return None
-    block = max(percentages, key=percentages.__getitem__)
-    total = np.sum([windows[f"block/{name}"] for name in percentages], axis=0)
-    is_last = block == list(percentages)[-1]
-    limit = LAST_BLOCK_CONCENTRATED_ABOVE if is_last else CONCENTRATED_ABOVE
-    dominant = windows[f"block/{block}"] > limit * total
-    if percentages[block] < 100 * limit or dominant.sum() < (total > 0).sum() / 2:
-        return None
-    return Finding(
-        "concentration",
-        int(windows["timestep"][dominant.argmax()]),
-        f"block {block} did {percentages[block]:.0f}% of the harm.",
-        "Give that block a lower learning rate.",
+    evidence = (
+        f"the {returns.source} return fell from {fall.best:.4g} at timestep {fall.best_at:,} "
+        f"to {fall.recent:.4g}."
     )
+    return Finding("collapse", fall.since, evidence, _COLLAPSE_ADVICE)
 
 
-def _low_confidence(windows: Table) -> Finding | None:
-    timesteps, errors = relative_errors(windows)
-    if not len(errors) or np.median(errors) <= TOO_NOISY:
+def _earlier_collapse(returns: Returns | None, info: RunInfo) -> Finding | None:
+    """One that was raised during training stands until the return has made up half of the fall."""
+    if returns is None or not (raised := info.raised.get("collapse")):
         return None
-    return Finding(
-        "low_confidence",
-        int(timesteps[(errors > TOO_NOISY).argmax()]),
-        f"the tail curve is too noisy to read, with a typical error of {np.median(errors):.0%}.",
-        "Raise probe_size, or lower measure_every.",
-    )
-
-
-def _known(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
-    values = table.get(column, np.full(len(table["timestep"]), np.nan))
-    return table["timestep"][np.isfinite(values)], values[np.isfinite(values)]
-
-
-def _recent(values: np.ndarray) -> int:
-    return max(2, round(_RECENT_SHARE * len(values)))
-
-
-def _start_of_last_stretch(holds: np.ndarray) -> int:
-    """The index at which the last run of true values begins."""
-    return int(np.flatnonzero(holds & ~np.append(False, holds[:-1]))[-1])
+    is_after = returns.timesteps >= raised["timestep"]
+    if is_after.all() or not is_after.any():  # Training has counted from 0 again.
+        return None
+    halfway = (returns.values[~is_after].max() + returns.values[is_after].min()) / 2
+    if returns.last < halfway:
+        return Finding("collapse", raised["timestep"], raised["evidence"], _COLLAPSE_ADVICE)
+    evidence = f"{raised['evidence']} It has come back to {returns.last:.4g}."
+    advice = "Keep the best checkpoint with `EvalCallback`, since the last may be a poor one."
+    return Finding("setback", raised["timestep"], evidence, advice)

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Table
 from interference_monitor.diagnosis.summary import Summary, summarise
-from interference_monitor.results.history import History, latest_branch
+from interference_monitor.results.history import History, Table, latest_branch
 from interference_monitor.results.record import find_records, read_record
 
 _MATCHED_SHARE = 0.2

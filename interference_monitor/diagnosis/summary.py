@@ -1,16 +1,19 @@
 """A run in a few figures, and their printed form."""
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Finding, find, relative_errors
+from interference_monitor.diagnosis.findings import Finding, find
+from interference_monitor.diagnosis.returns import MIN_POINTS, Returns, known, last_fifth
 from interference_monitor.measures import block_percentages
-from interference_monitor.results.history import FIXED_ITERATION, History, RunInfo
+from interference_monitor.results.history import History, RunInfo, Table
 from interference_monitor.results.iterations import across_iterations
 
+TOO_NOISY = 0.5
 _WIDTH = 100
 _LABEL_WIDTH = 14
 
@@ -36,7 +39,25 @@ class Summary:
     block_percentages: dict[str, float]
     relative_error: float | None
     """The median, over the tail curve's points, of standard error over value."""
+    returns: Returns | None
+    q: tuple[float, ...] | None
+    """The last mean value, and then the range that rewards allow if there is one."""
+    policy_churn: float | None
+    """The share of greedy actions that one update changes, over the last fifth of the run."""
     findings: list[Finding]
+
+    @property
+    def verdict(self) -> str:
+        """The run in one line."""
+        if self.findings:
+            first, *others = self.findings
+            then = f", and {', '.join(f.title.lower() for f in others)}" if others else ""
+            return f"{first.title} from timestep {first.timestep:,}{then}."
+        if doubt := self._why_not_judged():
+            return f"Not judged: {doubt}"
+        return (
+            f"No divergence, collapse or bad input was found in {self.info.timestep:,} timesteps."
+        )
 
     @property
     def measured_share(self) -> float | None:
@@ -49,11 +70,11 @@ class Summary:
         return self.info.monitor_seconds / training if training > 0 else None
 
     def __repr__(self) -> str:
-        lines = [("Finding", str(finding)) for finding in self.findings]
-        lines += self._figures() if self.measured else [("Not measured", self._why_not())]
-        lines += [("Note", note) for note in self.info.notes]
+        lines = [*self._the_run(), *(("Finding", str(finding)) for finding in self.findings)]
+        lines += [("Note", note) for note in self._notes()]
+        lines += [("Measured", self._how()) if self.measured else ("Not measured", self._why_not())]
         return "\n".join(
-            [f"Interference up to timestep {self.info.timestep:,}"]
+            [textwrap.fill(self.verdict, _WIDTH)]
             + [
                 textwrap.fill(
                     text,
@@ -65,6 +86,61 @@ class Summary:
             ]
         )
 
+    def _why_not_judged(self) -> str | None:
+        if not self.measured:
+            return "no update was measured."
+        if self.returns is None:
+            fix = (
+                "wrap the environment in VecMonitor" if self.info.setup else "call `observe_return`"
+            )
+            return f"no episode's return was seen. If episodes have ended, {fix}."
+        if (count := len(self.returns.values)) < MIN_POINTS:
+            return (
+                f"the run is too short, with {count} of the {MIN_POINTS} points of return needed."
+            )
+        return None
+
+    def _the_run(self) -> Iterator[tuple[str, str]]:
+        if returns := self.returns:
+            values, best = returns.values, returns.values.argmax()
+            course = f"{values[0]:.4g} at first, {values[best]:.4g} at best"
+            course += f" (timestep {returns.timesteps[best]:,}), {returns.last:.4g} at last"
+            yield "Return", f"{course}, in {returns.source} episodes"
+        if self.q:
+            value, *bounds = self.q
+            allowed = ", where rewards and gamma allow {:.3g} to {:.3g}" if bounds else ""
+            yield "Mean value", f"{value:.4g}{allowed.format(*bounds)}"
+        if self.policy_churn is not None:
+            yield "Fragility", f"one update changes {self.policy_churn:.1%} of the greedy actions"
+        if self.interference is not None and self.worst is not None:
+            figures = (
+                f"{self.mean_interference:.3g} on average, {self.interference:.3g} in the worst "
+            )
+            worst = f", {self.worst[0]:.3g} at most (timestep {self.worst[1]:,})"
+            yield "Interference", f"{figures}stretches{worst if self.worst[0] else ''}"
+        if len(shares := self.block_percentages) > 1:
+            block = max(shares, key=shares.__getitem__)
+            fact = f"{block} did {shares[block]:.0f}% of the harm"
+            if weights := self.info.block_weights:
+                own = weights[list(shares).index(block)]
+                fact += f", and has {own / sum(weights):.0%} of the weights"
+            yield "Layers", fact
+
+    def _notes(self) -> Iterator[str]:
+        yield from self.info.notes
+        if self.findings and self.measured and (doubt := self._why_not_judged()):
+            yield f"A collapse could not be judged: {doubt}"
+        if (self.relative_error or 0) > TOO_NOISY:
+            yield (
+                f"The curves are noisy, with errors of about {self.relative_error:.0%}. "
+                "Raise `probe_size`, or lower `measure_every`."
+            )
+
+    def _how(self) -> str:
+        share = f"{self.measured:,} of {self.info.updates:,} updates ({self.measured_share:.0%})"
+        cost = "" if self.overhead is None else f", which added {self.overhead:.1%} to training"
+        return share + cost
+
     def _why_not(self) -> str:
         if not self.info.td_error:
             return "no monitor has been part of this run."
@@ -73,35 +149,6 @@ class Summary:
         if not self.info.blocks:
             return "no transition was observed. Call `observe`, or pass an `eval_set`."
         return f"none of {self.info.updates:,} updates. Train longer or lower `measure_every`."
-
-    def _figures(self) -> list[tuple[str, str]]:
-        lines = []
-        if self.interference is not None:
-            error = "" if self.relative_error is None else f"; points +/-{self.relative_error:.0%}"
-            figures = (
-                f"{self.interference:.3g} across iterations, mean {self.mean_interference:.3g}"
-            )
-            lines.append(("Interference", figures + error))
-        if self.worst is not None and self.worst[0] > 0:
-            lines.append(("Worst seen", f"{self.worst[0]:.3g} at timestep {self.worst[1]:,}"))
-        if self.block_percentages:
-            shares = (f"{block} {share:.0f}%" for block, share in self.block_percentages.items())
-            lines.append(("Blocks", ", ".join(shares)))
-        kind = (
-            "between changes of the target network"
-            if self.target_iterations
-            else f"fixed windows of {FIXED_ITERATION} updates (no target was seen to rest)"
-        )
-        share = f"{self.measured:,} of {self.info.updates:,} updates ({self.measured_share:.0%})"
-        if self.overhead is not None:
-            share += f", which added {self.overhead:.1%} to training"
-        return [
-            *lines,
-            ("Iterations", f"{self.iterations:,}, {kind}"),
-            ("Measured", share),
-            ("Measured on", self.info.rows),
-            ("TD error", self.info.td_error),
-        ]
 
 
 def summarise(history: History, greedy: History | None = None) -> Summary:
@@ -113,13 +160,14 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
     finite = ~np.isnan(updates["interference"])
     worst = np.nanargmax(updates["interference"]) if finite.any() else None
     windows = history.windows
-    errors = relative_errors(windows)[1]
+    errors, churn = _relative_errors(windows), known(windows, "policy_churn")[1]
     percentages = block_percentages(
         {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
     )
     packed, labels = history.labelled_updates()
     interference, mean = across_iterations(packed, labels) or (None, None)
-    evaluations = greedy.evaluations if greedy else None
+    returns = Returns.of(windows, greedy.evaluations if greedy else None)
+    first_nan = None if finite.all() else int(updates["timestep"][~finite][0])
     return Summary(
         info=history.info,
         measured=len(finite),
@@ -135,7 +183,24 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         worst_updates=list(history.worst_updates),
         block_percentages=percentages,
         relative_error=float(np.median(errors)) if len(errors) else None,
-        findings=find(
-            windows, updates, percentages, evaluations, history.info.nonfinite_weights_at
-        ),
+        returns=returns,
+        q=_last_value(windows),
+        policy_churn=float(last_fifth(churn).mean()) if len(churn) else None,
+        findings=find(windows, history.info, returns, first_nan),
     )
+
+
+def _relative_errors(windows: Table) -> np.ndarray:
+    """For each positive point of the tail curve, its error over its value."""
+    if "tail" not in windows:
+        return np.empty(0)
+    usable = (windows["tail"] > 0) & np.isfinite(windows["stderr/tail"])
+    errors: np.ndarray = windows["stderr/tail"][usable] / windows["tail"][usable]
+    return errors
+
+
+def _last_value(windows: Table) -> tuple[float, ...] | None:
+    if "q" not in windows or not np.isfinite(windows["q"][-1]):
+        return None
+    columns = (known(windows, name)[1] for name in ("q", "q_low", "q_high"))
+    return tuple(float(values[-1]) for values in columns if len(values))

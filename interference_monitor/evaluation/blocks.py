@@ -18,6 +18,8 @@ class Blocks:
 
     names: list[str]
     of_tensor: list[int]
+    weights: list[int]
+    """How many each block has."""
 
 
 def partition(spec: BlockSpec, replica: Replica, structure: Structure) -> Blocks:
@@ -46,6 +48,7 @@ def partition(spec: BlockSpec, replica: Replica, structure: Structure) -> Blocks
             positions.get(labels.get(number) or label_of_layer.get(layer_of(name), ""), 0)
             for number, name in enumerate(replica.names)
         ],
+        [sum(replica.tensors[n].numel() for n in trained if labels[n] == name) for name in names],
     )
 
 

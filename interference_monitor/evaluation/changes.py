@@ -96,7 +96,8 @@ def measurements_from(
     stacked = stacked.squeeze(3) if stacked.shape[3] == 1 else stacked.mean(dim=3)
     changes, q = stacked[:-2], stacked[-1]
     # Q is large beside its spread. Around its mean, the weights' own noise cancels.
-    centre = q @ probe.weights[:, 0] / probe.weights[:, 0].sum()
+    # NaN in a transition that came after an update must not spoil that update.
+    centre = q.nan_to_num(0, 0, 0) @ probe.weights[:, 0] / probe.weights[:, 0].sum()
     q -= centre[:, None]
     future, factors = probe.future_of(np.array([update.transitions for update in updates]))
     of_update, of_transition = np.nonzero(future)

@@ -91,11 +91,13 @@ class Companions:
     def value_bounds(self, past: Transitions, update: Update, target: Any) -> dict[str, float]:
         """The range of values that rewards and γ allow."""
         extremes = np.array([past.rewards.min(), past.rewards.max()], dtype=np.float64)
-        if update.gamma >= 1 or not extremes.any():
-            return {}
         if update.normaliser:
             pair = past[np.zeros(2, dtype=int)].replace(rewards=extremes, steps=None)
             extremes = update.normaliser(pair).rewards
+        rewards = np.append(extremes, self._learner.trained_rewards())
+        if update.gamma >= 1 or not rewards.any():
+            return {}
+        extremes = np.array([rewards.min(), rewards.max()])
         low, high = (extremes + np.array(self._learner.reward_bonus(target))) / (1 - update.gamma)
         return {"q_low": min(0.0, float(low)), "q_high": max(0.0, float(high))}
 
@@ -107,6 +109,10 @@ class Companions:
         for batch, weights in batches:
             with seen.weighing(weights):
                 self._learner.forward(self._replica.module, batch)
+        if seen.input_squares is not None:
+            signals["input_size"] = float(seen.input_squares.max().sqrt())
+        squares = sum(float(weights @ batch.returns.square()) for batch, weights in batches)
+        signals["reward_size"] = math.sqrt(squares)
         for layer, activity in seen.activity.items():
             signals[f"dormant/{layer}"] = dormant_share(activity)
         if seen.features:
@@ -166,9 +172,10 @@ class _Activity:
         self._layers, self._heads = layers, heads
         self.activity: dict[str, torch.Tensor] = {}
         self.features: dict[int, list[torch.Tensor]] = {}
+        self.input_squares: torch.Tensor | None = None
 
     def weighing(self, weights: torch.Tensor) -> Intercept:
-        self._weights, self._layer = weights, ""
+        self._weights, self._layer, self._is_first = weights, "", True
         return Intercept(self._note)
 
     def _note(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +183,14 @@ class _Activity:
         weights = self._weights
         if len(args) > 1 and id(args[1]) in self._layers:
             self._layer = self._layers[id(args[1])]
-            if func is functional.linear and id(args[1]) in self._heads and args[0].ndim == 2:
+            is_dense = func is functional.linear and args[0].ndim == 2
+            if is_dense and self._is_first:
+                squares = weights @ args[0][: len(weights)].square()
+                self.input_squares = squares + (
+                    0 if self.input_squares is None else self.input_squares
+                )
+            self._is_first = False
+            if is_dense and id(args[1]) in self._heads:
                 features = args[0][: len(weights)] * weights.sqrt()[:, None]
                 self.features.setdefault(id(args[1]), []).append(features)
         elif func in ACTIVATIONS and self._layer and result.ndim in (2, 4):

@@ -176,8 +176,9 @@ class Evaluator:
         signals = error_split(errors, probe) | companions.network_signals(count, batches)
         if not errors[-1].isfinite().all():
             signals.pop("policy_churn", None)  # The argmax of NaN never changes.
+        target = self._target_of(saved, count - 1)
+        signals |= self._learner.signals(target)
         if probe.reservoir is not None:  # Another task's rewards would say nothing of this Q.
-            target = self._target_of(saved, count - 1)
             signals |= companions.value_bounds(probe.reservoir.transitions, last, target)
         return signals
 

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
 from interference_monitor.results.iterations import iteration_table
+
+Table: TypeAlias = dict[str, np.ndarray]
 
 MIN_ITERATION = 20
 FIXED_ITERATION = 200
@@ -35,8 +37,12 @@ class RunInfo:
     longest_iteration: int = 0
     """The most updates between two changes of the target; 0 if it moves all the time."""
     diverged: bool = False
-    nonfinite_weights_at: int | None = None
-    """The timestep by which weights had become NaN or infinite."""
+    block_weights: list[int] = field(default_factory=list)
+    """How many weights each block has."""
+    incidents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What was seen that no table holds, such as bad data: the first of each kind."""
+    raised: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The findings that were raised during training, by kind, with `timestep` and `evidence`."""
     monitor_seconds: float = 0.0
     total_seconds: float = 0.0
 
@@ -70,6 +76,10 @@ class History:
     def nbytes(self) -> int:
         """The memory that the measured updates take."""
         return self._packed.__sizeof__()
+
+    @property
+    def window_count(self) -> int:
+        return len(self._windows)
 
     @property
     def has_target_iterations(self) -> bool:

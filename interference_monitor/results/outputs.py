@@ -65,12 +65,13 @@ class Outputs:
             if self._record:
                 self._record.write_totals(self._history.info)
 
-    def announce_divergence(self, step: int, evidence: str) -> None:
-        """Once a run, through `logging`, which unlike a warning cannot be turned into an error."""
-        if not self._history.info.diverged:
-            self._history.describe(diverged=True)
-            message = "%s: divergence by timestep %d: %s Training goes on."
-            _LOGGER.warning(message, self._name, step, evidence)
+    def announce_finding(self, kind: str, text: str, step: int) -> None:
+        """Through `logging`, which unlike a warning cannot be turned into an error."""
+        _LOGGER.warning("%s: %s", self._name, text)
+        self.write_totals()
+        with self._writing():
+            if self._writer:
+                tensorboard.write_text(self._writer, f"{self._name}/findings/{kind}", text, step)
 
     def announce_failure(self, text: str) -> None:
         """A failure of ours: a note in the history, and a warning."""

@@ -178,7 +178,8 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
         blocks=info.blocks or history.info.blocks,
         notes=list(dict.fromkeys(history.info.notes + info.notes)),
         longest_iteration=max(earlier.longest_iteration, info.longest_iteration),
-        nonfinite_weights_at=earlier.nonfinite_weights_at or info.nonfinite_weights_at,
+        incidents=info.incidents | earlier.incidents,
+        raised=info.raised | earlier.raised,
         diverged=earlier.diverged or info.diverged,
         **{name: getattr(earlier, name) + getattr(info, name) for name in _COUNTS},
     )

@@ -16,7 +16,6 @@ from interference_monitor.results.history import History, pack
 Axis: TypeAlias = Literal["timestep", "update"]
 
 DEFAULT_WINDOW = 2_000
-NOT_FINITE = "weights, values or targets were NaN or infinite."
 
 # Initial weights give values of about this size at most, however small the rewards are.
 _INITIAL_Q = 10.0
@@ -59,7 +58,7 @@ def divergence_in(window: Mapping[str, float]) -> str | None:
     Healthy runs overestimate too, so Q may leave its range by the width of that range.
     """
     if window.get("nonfinite"):
-        return NOT_FINITE
+        return "weights, values or targets were NaN or infinite."
     q, low, high = (window.get(name, math.nan) for name in ("q", "q_low", "q_high"))
     slack = max(high - low, _INITIAL_Q)
     if q > high + slack or q < low - slack:

@@ -16,6 +16,7 @@ DEFAULT_SIZE = 32_000
 DEFAULT_BYTES = 100_000_000
 # Fetching this many bytes at a time spares a preloaded image buffer a second copy.
 _FETCH_BYTES = 8_000_000
+_FEWEST_IN_A_CHECK = 500
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Reservoir:
         """How many transitions there have been."""
         self.settled = 0
         """How many of them have been kept or dropped."""
+        self.first_nonfinite: tuple[int, str] | None = None
+        """The number of the first transition with NaN or infinity, and the column."""
 
     def __len__(self) -> int:
         return min(self.settled, len(self._arrivals))
@@ -105,6 +108,11 @@ class Reservoir:
         chosen = newest_first[winners]
         self._arrivals[slots] = arrivals[chosen]
         step = max(1, _FETCH_BYTES * capacity // self._storage.nbytes)
+        # Copying every image just to look at it would be too slow.
+        checked = np.arange(count) if step >= _FEWEST_IN_A_CHECK else np.sort(chosen)
+        for numbers in (checked[first : first + step] for first in range(0, len(checked), step)):
+            if not self.first_nonfinite and (place := fetch(start + numbers).first_nonfinite()):
+                self.first_nonfinite = self.settled + int(numbers[place[0]]), place[1]
         for first in range(0, len(slots), step):
             part = slice(first, first + step)
             new, storage = fetch(start + chosen[part]).columns(), self._storage.columns()

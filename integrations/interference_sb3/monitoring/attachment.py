@@ -74,6 +74,8 @@ class Attachment:
         watch.write_to(*internals.log_destination(model))
         for note in _notes(model, self._run, is_first):
             watch.note(note)
+        if exploration := internals.exploration_reset(model):
+            watch.report("started_over", 0, before=exploration[0], after=exploration[1])
 
     def _hook(self, learner: ModelLearner) -> None:
         watch = self.watch
@@ -113,9 +115,11 @@ class Attachment:
 
     def _begin_update(self) -> None:
         self._feed.catch_up()
+        self._feed.report_episodes()  # before this update can close their window
         iteration = self._learner.iteration()
         if iteration != self._bookmark.iteration:
             self._bookmark.iteration = iteration
+            self._learner.on_iteration_start()
             self.watch.end_iteration()
         self.watch.begin_update(self.model.num_timesteps)
 

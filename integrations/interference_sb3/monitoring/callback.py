@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from interference_monitor import BlockSpec, History, Run, Settings, Transitions, Watch, paper_recipe
-from interference_monitor.diagnosis import Summary
+from interference_monitor.diagnosis import LIVE_KINDS, Summary
 from interference_sb3 import internals, layout
 from interference_sb3.greedy.callback import history_of
 from interference_sb3.monitoring.attachment import Attachment, Bookmark
@@ -46,6 +46,7 @@ class InterferenceCallback(BaseCallback):
     :param seed: of the monitor's own random numbers. Training's are never touched.
     :param companions: also track Q's bound, policy churn, dormant units and the features' rank.
     :param gradient_alignment: also track the first-order form, at a backward pass per update.
+    :param stop_on: kinds of finding, such as "divergence", that end `learn()` when they are raised.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class InterferenceCallback(BaseCallback):
         seed: int = 0,
         companions: bool = True,
         gradient_alignment: bool = False,
+        stop_on: str | Iterable[str] = (),
     ) -> None:
         super().__init__()
         self._settings = Settings(
@@ -75,6 +77,9 @@ class InterferenceCallback(BaseCallback):
             companions,
             gradient_alignment,
         )
+        self._stop_on = {stop_on} if isinstance(stop_on, str) else set(stop_on or ())
+        if unknown := self._stop_on - set(LIVE_KINDS):
+            raise ValueError(f"`stop_on` takes {', '.join(LIVE_KINDS)}, but has {unknown.pop()!r}.")
         self._run, self._bookmark = Run(self._settings), Bookmark()
         self._model_of_run: weakref.ref[Any] | None = None
         self._watch: Watch | None = None
@@ -146,7 +151,10 @@ class InterferenceCallback(BaseCallback):
         self._attach(self.model, is_offline=False)
 
     def _on_rollout_start(self) -> None:
-        self._saw_rollout_start = True  # An EventCallback does not pass this call on.
+        # An EventCallback does not pass this call on. By now every other callback has started.
+        if not self._saw_rollout_start and self._attachment is not None:
+            self._run.greedy = history_of(self._attachment.model)
+        self._saw_rollout_start = True
 
     def _on_step(self) -> bool:
         self._steps_to_skip -= 1
@@ -157,6 +165,7 @@ class InterferenceCallback(BaseCallback):
                 raise ValueError(_NESTED)
             if self._attachment is not None:
                 self._steps_to_skip = self._attachment.on_step(self.locals)
+                return not (self._stop_on and self._must_stop())
         return True
 
     def _on_rollout_end(self) -> None:
@@ -166,19 +175,26 @@ class InterferenceCallback(BaseCallback):
     def _on_training_end(self) -> None:
         self._detach(has_ended=True, is_piece=not self.locals.get("reset_num_timesteps", True))
 
+    def _must_stop(self) -> bool:
+        """A finding from an earlier `learn()` does not count, so that a stopped run can go on."""
+        history = self._run.history
+        if kinds := self._stop_on & (history.info.raised.keys() - self._raised_before):
+            history.note(
+                f"`stop_on` ended training at timestep {self.num_timesteps:,}, for {min(kinds)}."
+            )
+        return bool(kinds)
+
     def _detach(self, has_ended: bool = False, is_piece: bool = False) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment is not None:
-            self._run.greedy = history_of(attachment.model)
             attachment.close(has_ended, is_piece)
             _attached.discard(self)
-            # SB3 keeps the model here, and `learn()`'s variables, among which this callback is.
-            self.model, self.locals = cast(BaseAlgorithm, weakref.proxy(attachment.model)), {}
+            self.model = attachment.model
+            internals.let_go_of_model(self)
 
     def _current_run(self) -> Run:
         if self._attachment is not None:
             self._attachment.watch.catch_up()
-            self._run.greedy = history_of(self._attachment.model)
         return self._run
 
     def _attach(self, model: Any, is_offline: bool) -> None:
@@ -189,6 +205,7 @@ class InterferenceCallback(BaseCallback):
         run, bookmark = self._run, self._bookmark
         if self._model_of_run is None or self._model_of_run() is not model:
             run, bookmark = Run(self._settings_for(model)), Bookmark()
+        self._raised_before = set(run.history.info.raised)
         self._attachment = Attachment(model, run, bookmark, is_offline)
         self._watch = self._attachment.watch
         self._run, self._bookmark, self._model_of_run = run, bookmark, weakref.ref(model)

@@ -36,12 +36,15 @@ class Feed:
         self._report_time()
 
     def _report_time(self) -> None:
+        self.report_episodes()
+        self._watch.advance(self._model.num_timesteps)
+
+    def report_episodes(self) -> None:
         episodes = self._model.ep_info_buffer
         if episodes and episodes[-1] is not self._last_episode:
             for episode in internals.new_episodes(self._model, self._last_episode):
                 self._watch.add_return(float(episode["r"]))
             self._last_episode = episodes[-1]
-        self._watch.advance(self._model.num_timesteps)
 
 
 class RolloutFeed(Feed):

@@ -41,6 +41,9 @@ class ModelLearner(Learner):
         """Hooks on the model's other optimizers."""
         return []
 
+    def on_iteration_start(self) -> None:
+        """Called at an iteration's first update."""
+
     def on_rollout_end(self) -> None:
         """Called before the updates that follow a rollout."""
 

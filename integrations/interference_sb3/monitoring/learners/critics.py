@@ -78,6 +78,9 @@ class SACLearner(CriticLearner):
         entropy_term: torch.Tensor = target.log_alpha.exp() * log_prob
         return value - entropy_term
 
+    def signals(self, target: Any) -> dict[str, float]:
+        return {"ent_coef": float(target.log_alpha.exp())}
+
     def reward_bonus(self, target: Any) -> tuple[float, float]:
         """Alpha times entropy. On [-1, 1] that is at most log 2 a dimension; SB3 aims for -1."""
         scale = float(target.log_alpha.exp()) * math.prod(self.model.action_space.shape)

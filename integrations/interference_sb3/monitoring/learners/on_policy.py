@@ -3,12 +3,16 @@
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from interference_monitor import Batch, Outputs, Replica, Workload
 from interference_sb3.monitoring.learners.base import ModelLearner
+
+_STEPS_BETWEEN_LOOKS = 500
+_ROUNDING = 1e-5
 
 
 class ValueLearner(ModelLearner):
@@ -22,6 +26,8 @@ class ValueLearner(ModelLearner):
         self._frozen = Replica(model.policy)
         self.target = self._frozen.module
         self._rollout = object()
+        self._trained_rewards: tuple[float, ...] = ()
+        self._next_look = 0
         rollout = model.n_steps * model.n_envs
         batch_size = min(getattr(model, "batch_size", rollout), rollout)
         epochs = getattr(model, "n_epochs", getattr(model, "n_critic_updates", 1))
@@ -46,6 +52,27 @@ class ValueLearner(ModelLearner):
 
     def iteration(self) -> Hashable:
         return self._rollout
+
+    def on_iteration_start(self) -> None:
+        """A callback may have added a bonus to the rollout. Undoing GAE shows those rewards."""
+        model, buffer = self.model, self.model.rollout_buffer
+        if model.num_timesteps < self._next_look or not buffer.full:
+            return
+        self._next_look = model.num_timesteps + _STEPS_BETWEEN_LOOKS
+        returns, values = (
+            array.reshape(model.n_envs, -1).T if buffer.generator_ready else array
+            for array in (buffer.returns, buffer.values)
+        )
+        following = values[1:] + buffer.gae_lambda * (returns[1:] - values[1:])
+        rewards = (returns[:-1] - buffer.gamma * following)[buffer.episode_starts[1:] == 0]
+        if len(rewards) and np.isfinite(rewards).all():
+            rounding = _ROUNDING * max(np.abs(returns).max(), np.abs(values).max())
+            beyond_rounding = np.sign(rewards) * np.maximum(np.abs(rewards) - rounding, 0)
+            seen = np.append(self._trained_rewards, beyond_rounding)
+            self._trained_rewards = seen.min(), seen.max()
+
+    def trained_rewards(self) -> tuple[float, ...]:
+        return self._trained_rewards
 
     def on_rollout_end(self) -> None:
         if self._frozen.is_outdated():

@@ -1,0 +1,171 @@
+"""What the summary says of real runs, and what is raised while they train."""
+
+import gymnasium
+import numpy as np
+import pytest
+from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from environments import Noise
+from interference_monitor import read_record
+from interference_monitor.diagnosis import summarise
+from interference_sb3 import InterferenceCallback
+from runs import DenseExtractor, events, small
+
+
+class Spoiled(gymnasium.Wrapper):
+    """Passes each step's observation and reward through `spoil`, with the step's number."""
+
+    def __init__(self, spoil, env=None):
+        super().__init__(env or Noise())
+        self._spoil, self._count = spoil, 0
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        self._count += 1
+        return *self._spoil(self._count, seen, reward), *rest
+
+
+def kinds(callback):
+    return [finding.kind for finding in callback.summary().findings]
+
+
+def test_the_summary_opens_with_the_run():
+    callback = InterferenceCallback.paper(window=50)
+    small(env=Noise(), gamma=0.5).learn(500, callback=callback)
+    windows, (verdict, *lines) = callback.history.windows, str(callback.summary()).splitlines()
+    assert verdict == "No divergence, collapse or bad input was found in 500 timesteps."
+    first, best, last = windows["return"][0], windows["return"].max(), windows["return"][-1]
+    assert f"{first:.4g} at first, {best:.4g} at best" in lines[0]
+    assert f"{last:.4g} at last" in lines[0]
+    text = " ".join(" ".join(lines).split())
+    assert (
+        f"{windows['q'][-1]:.4g}, where rewards and gamma allow {windows['q_low'][-1]:.3g}" in text
+    )
+    assert f"changes {windows['policy_churn'][-2:].mean():.1%} of the greedy actions" in text
+    assert callback.history.info.block_weights == [4 * 16 + 17 * 16, 17 * 3]
+    assert lines[-1].split()[:4] == ["Measured", "240", "of", "240"]
+
+
+@pytest.mark.parametrize(
+    ("env", "window", "reason"),
+    [(lambda: DummyVecEnv([Noise]), 10, "VecMonitor"), (Noise, 50, "too short, with 2 of the 6")],
+)
+def test_a_run_that_cannot_be_judged_says_so(env, window, reason):
+    callback = InterferenceCallback(window=window)
+    small(env=env()).learn(100, callback=callback)
+    assert callback.summary().verdict.startswith("Not judged")
+    assert reason in callback.summary().verdict
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+@pytest.mark.parametrize("size", [2, None])
+@pytest.mark.parametrize("field", ["observations", "rewards"])
+def test_bad_data_is_named_with_its_step_before_what_it_causes(algorithm, field, size, tmp_path):
+    def spoil(count, seen, reward):
+        factor = np.nan if count == 75 else 1
+        return (seen * factor, reward) if field == "observations" else (seen, reward * factor)
+
+    callback = InterferenceCallback(reservoir_size=size)
+    model = small(algorithm, Spoiled(spoil, gymnasium.make("Acrobot-v1")), tensorboard_log=tmp_path)
+    try:
+        model.learn(200, callback=callback)
+    except ValueError:  # PPO's distribution refuses NaN.
+        callback.close()
+    for summary in (callback.summary(), summarise(read_record(next(tmp_path.iterdir())))):
+        cause, *others = summary.findings
+        assert (cause.kind, cause.timestep) == ("bad_data", 75)
+        assert field in cause.evidence
+        assert all(finding.timestep >= 75 for finding in others)
+        assert all("follows from the bad data" in finding.advice for finding in others)
+
+
+class Shrinking(DenseExtractor):
+    def forward(self, observations):
+        return super().forward(observations / 1e5)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO, SAC])
+def test_the_scale_is_that_which_reaches_the_network(algorithm):
+    def findings(wrap=lambda env: env, inputs=1e5, rewards=1, **settings):
+        def env():
+            inner = Noise(continuous=algorithm is SAC)
+            return Spoiled(lambda _, seen, reward: (seen * inputs, reward * rewards), inner)
+
+        callback = InterferenceCallback()
+        small(algorithm, wrap(make_vec_env(env)), **settings).learn(48, callback=callback)
+        return " ".join(str(f) for f in callback.summary().findings if f.kind == "bad_scale")
+
+    assert "inputs of size" in findings()
+    assert "rewards of size" in findings(inputs=1, rewards=1e4)
+    assert not findings(VecNormalize, rewards=1e4)
+    assert not findings(policy_kwargs={"features_extractor_class": Shrinking})
+
+
+@pytest.mark.parametrize(("algorithm", "n_envs"), [(PPO, 1), (PPO, 3), (A2C, 2)])
+def test_a_callbacks_bonus_widens_the_range_of_values(algorithm, n_envs):
+    class Bonus(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_end(self):
+            buffer, loop = self.model.rollout_buffer, self.locals
+            buffer.rewards += 4
+            buffer.compute_returns_and_advantage(loop["values"], loop["dones"])
+
+    callback = InterferenceCallback()
+    small(algorithm, make_vec_env("CartPole-v1", n_envs)).learn(96, callback=[callback, Bonus()])
+    assert callback.history.windows["q_high"][-1] == pytest.approx(500, rel=1e-3)
+
+
+def test_sacs_entropy_coefficient_is_a_signal():
+    callback = InterferenceCallback()
+    small(SAC, "Pendulum-v1", ent_coef=0.3).learn(40, callback=callback)
+    np.testing.assert_allclose(callback.history.windows["ent_coef"], 0.3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_loaded_model_that_explores_anew(resets, tmp_path):
+    small().learn(100).save(tmp_path / "model")
+    model, callback = (
+        DQN.load(tmp_path / "model", gymnasium.make("CartPole-v1")),
+        InterferenceCallback(),
+    )
+    model.learn(30, callback=callback, reset_num_timesteps=resets)
+    assert kinds(callback) == ["started_over"] * resets
+    assert ("from 5% back to 100%" in " ".join(str(callback.summary()).split())) == resets
+
+
+def rise_and_fall(count, seen, _):
+    return seen, 1 + 50 * (100 < count < 300) + 50 * (count > 600)
+
+
+def test_a_collapse_is_raised_once_while_training_and_ends_as_a_setback(tmp_path, caplog):
+    env = Spoiled(rise_and_fall, gymnasium.make("Acrobot-v1", max_episode_steps=10))
+    callback = InterferenceCallback(window=40)
+    small(env=env, tensorboard_log=tmp_path).learn(800, callback=callback)
+    (message,) = caplog.messages
+    assert "Collapse from timestep" in message
+    (event,) = events(tmp_path / "DQN_1").Tensors("interference/findings/collapse/text_summary")
+    assert 300 < event.step < 600
+    assert kinds(callback) == ["setback"]
+    assert str(summarise(read_record(tmp_path / "DQN_1"))) == str(callback.summary())
+
+
+def test_stop_on_ends_learn_at_the_named_kinds_only():
+    def run(stop_on):
+        env = Spoiled(rise_and_fall, gymnasium.make("Acrobot-v1", max_episode_steps=10))
+        callback = InterferenceCallback(window=40, stop_on=stop_on)
+        return small(env=env).learn(700, callback=callback), callback
+
+    assert run("divergence")[0].num_timesteps == 700
+    model, callback = run(["bad_data", "collapse"])
+    stopped_at = model.num_timesteps
+    assert 300 < stopped_at < 600
+    assert f"ended training at timestep {stopped_at}, for collapse" in str(callback.summary())
+    model.learn(100, callback=callback, reset_num_timesteps=False)
+    assert model.num_timesteps >= stopped_at + 100
+    with pytest.raises(ValueError, match=r"takes bad_data.*'crash'"):
+        InterferenceCallback(stop_on="crash")
