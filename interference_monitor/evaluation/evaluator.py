@@ -66,10 +66,10 @@ class Evaluator:
         self._trace = partial(
             trace, partial(learner.forward, network.module, batch), network.tensors
         )
-        with self._isolation.passes():
+        with self._isolation.passes(), self._isolation.own_noise():
             structure = self._trace()
             self.blocks = partition(settings.blocks, network, structure)
-            self._values = ValuePasses(learner, network, structure, self.blocks)
+            self._values = ValuePasses(learner, network, structure, self.blocks, self._isolation)
             self._companions = Companions(learner, network, self.snapshots, structure)
             self.sizes = self._sizes(batch, example.nbytes)
 
@@ -85,8 +85,9 @@ class Evaluator:
     def load(self, updates: Sequence[Update], noise_seed: int) -> Saved:
         """Get ready to score and measure `updates`, whose weights are in `snapshots`."""
         if self._network.follow_attributes():  # `forward` may now take another path.
-            with self._isolation.passes():
-                self._values = ValuePasses(self._learner, self._network, self._trace(), self.blocks)
+            with self._isolation.passes(), self._isolation.without_noise():
+                parts = self._learner, self._network, self._trace(), self.blocks
+            self._values = ValuePasses(*parts, self._isolation)
         self._target.follow_attributes()
         self._isolation.seed(noise_seed)
         late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
@@ -101,7 +102,7 @@ class Evaluator:
         with self._isolation.passes():
             for batch in self._batches(transitions, saved.updates[middle]):
                 values = self._values.values(batch, self.snapshots.after, ends)
-                frozen = self._learner.freeze(self._target_of(saved, middle), batch)
+                frozen = self._freeze(saved, middle, batch)
                 parts.append(self._learner.errors(values, frozen).mean(dim=2))
         before, after = _join(parts, dim=1).cpu().double().numpy()
         return Scores((before + after) / 2, before - after)
@@ -114,6 +115,7 @@ class Evaluator:
         with self._isolation.passes():
             values, frozen, misses = self._evaluate(saved, probe.transitions)
             errors = self._learner.errors(values, frozen)
+        with self._isolation.passes(), self._isolation.own_noise():
             if with_companions and self._settings.companions:
                 signals |= self._signals(saved, probe, errors[0])
             if self._settings.gradient_alignment:
@@ -150,18 +152,22 @@ class Evaluator:
 
     def _staged(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
         before, after = self.snapshots.before, self.snapshots.after
-        with self._isolation.without_noise():
-            staged = self._values.staged_values(batch, before, after, span)
+        staged = self._values.staged_values(batch, before, after, span)
         # Where nothing moved in between, the last update's end is this one's start.
         start = staged[-1].roll(1, dims=0)
         start[[t - span.start for t in new_start]] = self._values.values(batch, before, new_start)
         return torch.cat([start[None], staged])
 
     def _frozen(self, saved: Saved, batch: Batch, span: range, new: list[int]) -> torch.Tensor:
-        distinct = [self._learner.freeze(self._target_of(saved, place), batch) for place in new]
+        distinct = [self._freeze(saved, place, batch) for place in new]
         if len(distinct) == 1:
             return distinct[0].expand(len(span), -1, -1)
         return torch.stack(distinct)[np.searchsorted(new, span, side="right") - 1]
+
+    def _freeze(self, saved: Saved, place: int, batch: Batch) -> torch.Tensor:
+        target = self._target_of(saved, place)
+        with self._isolation.own_noise():
+            return self._learner.freeze(target, batch)
 
     def _target_of(self, saved: Saved, place: int) -> torch.nn.Module:
         while saved.same_target[place]:  # An unchanged target may not have been saved again.

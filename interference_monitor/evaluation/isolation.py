@@ -46,7 +46,7 @@ class Isolation:
             learner.greedy_actions(network.module, batch)
 
         self._calls_compiled_code = True  # until the inspection has said otherwise
-        with self.passes():
+        with self.passes(), self.own_noise():
             live = [*network.live_tensors(), *target.live_tensors()]
             self._calls_compiled_code = _inspect([values, targets_and_actions], live)
             with self.without_noise():
@@ -67,14 +67,18 @@ class Isolation:
             _enter_full_precision(stack, self._device)
             if self._calls_compiled_code:
                 stack.enter_context(_eager())
-            stack.enter_context(Intercept(self._noise))
             yield
+
+    def own_noise(self) -> Intercept:
+        """Around calls of the copies. Our own arithmetic draws nothing, and is faster outside."""
+        return Intercept(self._noise)
 
     @contextmanager
     def without_noise(self) -> Iterator[None]:
-        """Around passes for values. A network may begin to draw in the middle of a run."""
+        """`own_noise` for values. A network may begin to draw in the middle of a run."""
         before = self._noise.draws
-        yield
+        with self.own_noise():
+            yield
         if self._noise.draws != before:
             raise ValueError(_NOISY_VALUE)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from interference_monitor.evaluation.blocks import Blocks
+from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import States
 from interference_monitor.evaluation.tracing import DenseLayer, Structure, input_of_layer
@@ -24,8 +25,14 @@ class ValuePasses:
     """
 
     def __init__(
-        self, learner: Learner, replica: Replica, structure: Structure, blocks: Blocks
+        self,
+        learner: Learner,
+        replica: Replica,
+        structure: Structure,
+        blocks: Blocks,
+        isolation: Isolation,
     ) -> None:
+        self._isolation = isolation
         self._learner = learner
         self._replica = replica
         self._structure = structure
@@ -95,9 +102,10 @@ class ValuePasses:
     def _run_body(self, forward: Callable[[], Outputs]) -> torch.Tensor:
         """Features as (width, transitions), which multiplies fastest; with no towers, outputs."""
         towers = self._structure.towers
-        if towers:
-            return input_of_layer(forward, self._replica.tensors[towers[0][0].weight]).T
-        return join_outputs(forward())
+        with self._isolation.without_noise():
+            if towers:
+                return input_of_layer(forward, self._replica.tensors[towers[0][0].weight]).T
+            return join_outputs(forward())
 
     def _run_towers(
         self,
