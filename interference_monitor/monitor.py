@@ -45,7 +45,9 @@ class InterferenceMonitor:
         watch = self._watch = Watch(self._run, x_axis)
         self._hooks: StepHooks | None = None
         watch.guard(watch.follow, learner, may_refuse=True)
-        self._own_writer = SummaryWriter(os.fspath(log_dir)) if log_dir and not writer else None
+        self._own_writer = (
+            SummaryWriter(os.path.abspath(log_dir)) if log_dir and not writer else None
+        )
         watch.guard(watch.write_to, log_dir, writer or self._own_writer)
         if log_dir or writer:
             weakref.finalize(self, watch.close)
