@@ -10,19 +10,20 @@ from benchmarks.workloads import Workload
 from interference_sb3 import steady
 
 WIDE = {"policy_kwargs": {"net_arch": [128, 128]}}
+SHORT = {"n_steps": 64}  # The same work for each timestep, in turns that can be interleaved.
 WORKLOADS = {
     "DQN, 128×128": Workload(stable_baselines3.DQN, "CartPole-v1", 12_000, WIDE),
     "A2C": Workload(stable_baselines3.A2C, "CartPole-v1", 4_000),
     "A2C, 8 environments": Workload(stable_baselines3.A2C, "CartPole-v1", 24_000, n_envs=8),
-    "PPO": Workload(stable_baselines3.PPO, "CartPole-v1", 6_144),
-    "PPO, 8 environments": Workload(stable_baselines3.PPO, "Pendulum-v1", 16_384, n_envs=8),
+    "PPO": Workload(stable_baselines3.PPO, "CartPole-v1", 8_192, SHORT),
+    "PPO, 8 environments": Workload(stable_baselines3.PPO, "Pendulum-v1", 16_384, SHORT, 8),
     "SAC": Workload(stable_baselines3.SAC, "Pendulum-v1", 500),
     "TD3": Workload(stable_baselines3.TD3, "Pendulum-v1", 500),
 }
 
 
 def times(_workloads: list[str], scale: float) -> None:
-    tables.header("SB3's defaults, 1 thread", "Time of `learn()`, over SB3's")
+    tables.header("SB3's defaults, 1 thread", "Algorithm", "Time of `learn()`, over SB3's")
     for name, stock in WORKLOADS.items():
         ours = replace(stock, algorithm=getattr(steady, stock.algorithm.__name__))
         entrants = {"stock": Entrant(stock.model), "steady": Entrant(ours.model)}

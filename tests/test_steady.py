@@ -375,3 +375,30 @@ def test_the_example_draws_both_runs(example, tmp_path):
     assert len(stock.get_ydata()) == len(ours.get_ydata()) == 40
     assert not np.array_equal(stock.get_ydata(), ours.get_ydata())
     assert (tmp_path / "steady.png").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("continuous", "name", "value"),
+    [
+        (False, "action_net.bias", np.nan),
+        (True, "action_net.bias", np.nan),
+        (True, "log_std", -1e3),
+    ],
+)
+def test_a_broken_actor_ends_the_run_with_sb3s_error(continuous, name, value):
+    model = model_of("A2C", Noise(continuous=continuous))
+    stock = type(model.policy.action_dist)
+    model.policy.get_parameter(name).data[0] = value
+    with pytest.raises(ValueError, match="to satisfy the constraint"):
+        model.learn(4)
+    assert (model.num_timesteps, type(model.policy.action_dist)) == (0, stock)
+
+
+def test_a_plain_policy_loads_the_actor_but_refuses_normalised_critics(tmp_path):
+    model = with_a_long_average("SAC")
+    model.averaged_policy.actor.save(tmp_path / "actor")
+    actor = type(model.actor).load(tmp_path / "actor", device="cpu")
+    np.testing.assert_array_equal(greedy(actor), greedy(model))
+    model.policy.save(tmp_path / "policy")
+    with pytest.raises(RuntimeError, match="is_layer_normalised"):
+        type(model.policy).load(tmp_path / "policy")

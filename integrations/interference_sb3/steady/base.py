@@ -47,6 +47,7 @@ class Steady(BaseAlgorithm):
         self._rounds = 0
         """Calls of `train()` since the run began, or since somebody edited the weights."""
         self._is_learning = False
+        self._looked_at: int | None = None
         super().__init__(*args, **kwargs)
 
     @property
@@ -54,7 +55,9 @@ class Steady(BaseAlgorithm):
         """The policy to evaluate, export and deploy. Editing `policy` restarts it from there."""
         if "averaging" not in self.remedies:
             return self.policy
-        self._follow_edits()
+        if not self._is_learning or self._looked_at != self._rounds:  # Once for each evaluation.
+            self._follow_edits()
+            self._looked_at = self._rounds or None
         return self._averaged_policy
 
     def predict(
@@ -212,7 +215,7 @@ class Steady(BaseAlgorithm):
         return modules + [self._name_of_average] * ("averaging" in self.remedies), tensors
 
     def _excluded_save_params(self) -> list[str]:
-        links = ["_average", "_averaged_policy", "_heads", "_is_learning"]
+        links = ["_average", "_averaged_policy", "_heads", "_is_learning", "_looked_at"]
         return [*super()._excluded_save_params(), *links]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import stable_baselines3
@@ -16,6 +16,9 @@ from interference_monitor import StepHooks, map_observations
 from interference_monitor.learning import Choices, Family, Gaussians, Hold, Switches, clip_gradients
 from interference_monitor.transfer import evaluating
 from interference_sb3.steady.base import Steady
+from interference_sb3.steady.distributions import quick_checks
+
+SelfOnPolicy = TypeVar("SelfOnPolicy", bound="OnPolicy")
 
 _STOCK_POLICIES = set(stable_baselines3.PPO.policy_aliases.values())
 _ROLLOUTS_IN_SIZES = 5_000
@@ -39,6 +42,10 @@ class OnPolicy(Steady):
     _hooks: StepHooks | None = None
     _clip_at: float | None = None
     """`max_grad_norm` during `train()`. A step that somebody else takes is left alone."""
+
+    def learn(self: SelfOnPolicy, *args: Any, **kwargs: Any) -> SelfOnPolicy:
+        with quick_checks(self.policy):
+            return super().learn(*args, **kwargs)
 
     def train(self) -> None:
         if not {"hold", "separate_clipping"}.intersection(self.remedies):
