@@ -70,7 +70,7 @@ def test_the_summary_takes_greedy_returns_from_the_same_model():
     small().learn(50, callback=[callback, greedy])
     for step, value in zip(STEPS, RISE_AND_FALL, strict=True):
         greedy.history.add_evaluation({"timestep": step, "return": value})
-    assert "the greedy return fell from 407.5" in str(callback.summary())
+    assert "the greedy return fell from 410 at timestep 500" in str(callback.summary())
 
 
 def test_a_real_divergence_is_reported_once_as_it_happens(caplog):

@@ -65,7 +65,8 @@ class Returns:
         has_recovered = returns[-2:].min() >= limit
         if best - recent <= least or recent >= limit or has_recovered:
             return None
-        return Fall(best, int(timesteps[peak + 1]), recent, since(timesteps, returns < limit))
+        top = peak + returns[peak : peak + 2].argmax()
+        return Fall(returns[top], int(timesteps[top]), recent, since(timesteps, returns < limit))
 
 
 def known(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
