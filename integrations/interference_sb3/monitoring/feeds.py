@@ -42,9 +42,10 @@ class Feed:
     def report_episodes(self) -> None:
         episodes = self._model.ep_info_buffer
         if episodes and episodes[-1] is not self._last_episode:
-            for episode in internals.new_episodes(self._model, self._last_episode):
-                self._watch.add_return(float(episode["r"]))
+            new = internals.new_episodes(self._model, self._last_episode)
             self._last_episode = episodes[-1]
+            for episode in new:
+                self._watch.add_return(float(episode["r"]))
 
 
 class RolloutFeed(Feed):
