@@ -15,6 +15,7 @@ from benchmarks import (
     report,
     scaling,
     steady,
+    steady_tables,
     thinning,
     transfer,
     transfer_cost,
@@ -38,6 +39,7 @@ PARTS = {
     "transfer-cost": transfer_cost.run,
     "scaling": scaling.run,
     "steady-time": steady.times,
+    "steady-tables": steady_tables.run,
     "claims": claims.run,
     "pointwise": pointwise.run,
 }

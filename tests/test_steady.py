@@ -402,3 +402,20 @@ def test_a_plain_policy_loads_the_actor_but_refuses_normalised_critics(tmp_path)
     model.policy.save(tmp_path / "policy")
     with pytest.raises(RuntimeError, match="is_layer_normalised"):
         type(model.policy).load(tmp_path / "policy")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("name", "settings"), [*((name, {}) for name in NAMES), ("PPO", {"use_sde": True})]
+)
+def test_a_run_moves_between_the_gpu_and_the_cpu(name, settings, tmp_path):
+    model = model_of(name, Noise("vector", name not in ("DQN", "A2C")), device="cuda", **settings)
+    model.learn(100, InterferenceCallback())
+    for device in ("cpu", "cuda"):
+        model.save(tmp_path / "model")
+        loaded = type(model).load(tmp_path / "model", model.get_env(), device)
+        saved, moved = (weights(each.averaged_policy) for each in (model, loaded))
+        torch.testing.assert_close(moved, saved, check_device=False)
+        before, model = weights(loaded.policy), loaded.learn(40, reset_num_timesteps=False)
+        assert changed(before, model.policy)
+        assert len(greedy(model)) == len(OBSERVATIONS)

@@ -23,6 +23,7 @@ class Pair:
 
 _SMALL: dict[str, Any] = {"n_envs": 2, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}}
 _FOUR_ENVS: dict[str, Any] = {"n_envs": 4, "train_freq": 1, "target_update_interval": 250}
+_NOISE = NormalActionNoise(np.zeros(1), np.full(1, 0.1))
 _DOUBLE_PENDULUM = "InvertedDoublePendulum-v5"
 
 # fmt: off
@@ -35,6 +36,7 @@ PAIRS = {
         "policy_kwargs": {"net_arch": [256, 256]},
     }),
     "a2c-cartpole-defaults": Pair("A2C", "CartPole-v1", 50_000, {"learning_rate": 7e-4}),
+    "a2c-cartpole-zoo": Pair("A2C", "CartPole-v1", 200_000, {"learning_rate": 7e-4, "n_envs": 8}),
     "a2c-double-pendulum-defaults": Pair("A2C", _DOUBLE_PENDULUM, 120_000, {
         "learning_rate": 7e-4, "n_envs": 8,
     }, episodes=5, is_held_out=True),
@@ -78,7 +80,10 @@ PAIRS = {
     }, episodes=5),
     "td3-inverted-pendulum": Pair("TD3", "InvertedPendulum-v5", 24_000, {
         "learning_rate": 3e-3, "tau": 0.02, "learning_starts": 1_000, **_SMALL,
-        "action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1)),
+        "action_noise": _NOISE,
     }, episodes=5),
+    "td3-pendulum": Pair("TD3", "Pendulum-v1", 16_000, {
+        "learning_rate": 5e-3, "learning_starts": 1_000, "action_noise": _NOISE, **_SMALL,
+    }),
 }
 # fmt: on
