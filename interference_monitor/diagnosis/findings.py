@@ -117,7 +117,7 @@ def _divergence(windows: Table, info: RunInfo, first_nan: int | None) -> Finding
         moments += [] if timestep is None else [{"timestep": timestep, "nonfinite": 1}]
     for moment in sorted(moments, key=lambda moment: moment["timestep"]):
         if evidence := divergence_in(moment):
-            advice = "Lower the learning rate, or move the target network more slowly."
+            advice = "Move the target network more slowly, or else lower the learning rate."
             return Finding("divergence", int(moment["timestep"]), evidence, advice)
     return None
 
@@ -151,7 +151,7 @@ def _dying_units(windows: Table) -> Finding | None:
         "dying_units",
         int(timestep),
         f"{now:.0%} of the units of {column.removeprefix('dormant/')} are dormant.",
-        "Lower the learning rate, or use an activation that cannot die, such as ELU.",
+        "Lower the learning rate.",
     )
 
 

@@ -30,7 +30,7 @@ class StagedSteps:
         )
         if step[2].ndim == 0:
             step = tuple(map_observations(lambda array: array[None], field) for field in step)
-        shapes = [map_observations(_shape_of_one, field) for field in step]
+        shapes = [_shape_of_one(field) for field in step]
         if shapes != self._shapes or len(step[2]) != len(step[4]):
             self._check(step, shapes)
         self._steps.append(step)
@@ -54,8 +54,8 @@ class StagedSteps:
         self._limit = max(1, min(_MAX_STEPS, _MAX_BYTES // step_bytes))
 
 
-def _shape_of_one(array: np.ndarray) -> tuple[int, ...]:
-    return array.shape[1:]
+def _shape_of_one(field: Any) -> Any:
+    return field.shape[1:] if type(field) is np.ndarray else map_observations(_shape_of_one, field)
 
 
 def _copy(value: Any) -> Any:

@@ -115,13 +115,15 @@ class Attachment:
 
     def _begin_update(self) -> None:
         self._feed.catch_up()
-        self._feed.report_episodes()  # before this update can close their window
+        timestep = self.model.num_timesteps
+        if timestep > self._run.windows.end:  # This update closes the window of those episodes.
+            self._feed.report_episodes()
         iteration = self._learner.iteration()
         if iteration != self._bookmark.iteration:
             self._bookmark.iteration = iteration
             self._learner.on_iteration_start()
             self.watch.end_iteration()
-        self.watch.begin_update(self.model.num_timesteps)
+        self.watch.begin_update(timestep)
 
 
 def _notes(model: Any, run: Run, is_first: bool) -> Iterator[str]:
