@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 from interference_monitor import RunInfo
 from interference_monitor.diagnosis.findings import find
 from interference_monitor.diagnosis.returns import Returns
-from interference_sb3 import ForgettingCallback, InterferenceCallback
+from interference_sb3 import ForgettingCallback, InterferenceCallback, steady
 from runs import small
 
 STEPS = np.arange(1, 11) * 100
@@ -58,6 +58,15 @@ def test_a_raised_collapse_becomes_a_setback_only_once_it_is_made_up():
     start = [20, 200, 400, 410, 30, 25, 20]
     assert found({"return": [*start, 300, 400, 400]}, raised=raised) == [("setback", 500)]
     assert found({"return": [*start, 190, 20, 200]}, raised=raised) == [("collapse", 500)]
+
+
+@pytest.mark.parametrize("algorithm", [DQN, steady.DQN])
+def test_a_stock_model_that_collapses_is_pointed_to_its_steady_form(algorithm):
+    callback = InterferenceCallback()
+    small(algorithm).learn(1, callback=callback)
+    windows = {"timestep": STEPS, "return": np.array(RISE_AND_FALL)}
+    (finding,) = findings(windows, setup=callback.history.info.setup)
+    assert ("steady import DQN" in finding.advice) == (algorithm is DQN)
 
 
 def test_greedy_returns_overrule_training_returns():

@@ -19,7 +19,7 @@ LIVE_KINDS = (*CAUSES, "started_over", "divergence", "dying_units", "collapse")
 DYING_ABOVE = 0.85
 RUINOUS_SIZE = 1_000
 RUNAWAY_FACTOR = 100
-_COLLAPSE_ADVICE = "Lower the learning rate."
+_HAVE_STEADY_FORM = ("A2C", "DQN", "PPO")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def find(
         _started_over(info),
         divergence or _runaway_entropy(windows),
         _dying_units(windows),
-        _collapse(returns) or _earlier_collapse(returns, info),
+        _collapse(returns, info) or _earlier_collapse(returns, info),
     ]
     findings = [finding for finding in found if finding]
     if findings and findings[0].kind in CAUSES:
@@ -155,14 +155,21 @@ def _dying_units(windows: Table) -> Finding | None:
     )
 
 
-def _collapse(returns: Returns | None) -> Finding | None:
+def _against_falls(info: RunInfo) -> str:
+    algorithm = info.setup.get("algorithm")
+    if algorithm in _HAVE_STEADY_FORM and "remedies" not in info.setup:
+        return f"Change the import to `from interference_sb3.steady import {algorithm}`."
+    return "Lower the learning rate."
+
+
+def _collapse(returns: Returns | None, info: RunInfo) -> Finding | None:
     if returns is None or (fall := returns.lasting_fall()) is None:
         return None
     evidence = (
         f"the {returns.source} return fell from {fall.best:.4g} at timestep {fall.best_at:,} "
         f"to {fall.recent:.4g}."
     )
-    return Finding("collapse", fall.since, evidence, _COLLAPSE_ADVICE)
+    return Finding("collapse", fall.since, evidence, _against_falls(info))
 
 
 def _earlier_collapse(returns: Returns | None, info: RunInfo) -> Finding | None:
@@ -174,7 +181,7 @@ def _earlier_collapse(returns: Returns | None, info: RunInfo) -> Finding | None:
         return None
     halfway = (returns.values[~is_after].max() + returns.values[is_after].min()) / 2
     if returns.last < halfway:
-        return Finding("collapse", raised["timestep"], raised["evidence"], _COLLAPSE_ADVICE)
+        return Finding("collapse", raised["timestep"], raised["evidence"], _against_falls(info))
     evidence = f"{raised['evidence']} It has come back to {returns.last:.4g}."
     advice = "Keep the best checkpoint with `EvalCallback`, since the last may be a poor one."
     return Finding("setback", raised["timestep"], evidence, advice)
