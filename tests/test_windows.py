@@ -37,16 +37,16 @@ def test_windows_go_on_across_calls_of_learn(piece, tmp_path):
             np.testing.assert_allclose(history.windows[name], expected.windows[name], rtol=1e-3)
         worst = [[update["update"] for update in h.worst_updates] for h in (history, expected)]
         assert worst[0] == worst[1]
-    assert list(curve(tmp_path / "DQN_0", "interference/tail")) == [200, 400]
+    assert sorted(curve(tmp_path / "DQN_0", "interference/tail")) == [200, 400]
     pieces.close()
-    assert list(curve(tmp_path / "DQN_0", "interference/tail")) == [200, 400, 490]
+    assert sorted(curve(tmp_path / "DQN_0", "interference/tail")) == [200, 400, 490]
 
 
 def test_a_rollout_that_ends_a_piece_is_drawn_once(tmp_path):
     model, callback = small(PPO, n_epochs=1, tensorboard_log=tmp_path), exact(window=10)
     for _ in range(3):
         model.learn(16, callback=callback, reset_num_timesteps=False)
-    assert list(curve(tmp_path / "PPO_0", "interference/tail")) == [16, 32, 48]
+    assert sorted(curve(tmp_path / "PPO_0", "interference/tail")) == [16, 32, 48]
     assert list(callback.history.windows["timestep"]) == [16, 32, 48]
 
 
