@@ -37,7 +37,7 @@ class InterferenceCallback(BaseCallback):
     :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
     :param probe_size: weighted transitions from the reservoir to measure on; by default 128 to 384.
     :param measure_every: measure one update in this many, in short runs at random places.
-        "auto" chooses from the sizes of the run, to add about 5% to it.
+        "auto" chooses from the sizes of the run; docs/evidence/performance.md has the cost.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
     :param eval_set: measure on all of these transitions, or a saved file of them, and not the past.
     :param window: timesteps for each point of the curves; by default 2,000, less in a run of
