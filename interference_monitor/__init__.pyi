@@ -1,0 +1,50 @@
+from . import measures
+from .evaluation.replica import Replica
+from .hooks import StepHooks, Steppable
+from .monitor import InterferenceMonitor
+from .randomness import private_rngs
+from .results.forgetting import ForgettingLog
+from .results.history import History, RunInfo
+from .results.record import read_record
+from .results.tensorboard import write_points
+from .run import Run
+from .settings import (
+    BlockSpec,
+    Settings,
+    check_name,
+    paper_recipe,
+    whole_number,
+)
+from .td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
+from .transitions import Transitions, as_observations, map_observations
+from .watch import Watch
+
+__all__ = [
+    "Batch",
+    "BlockSpec",
+    "ForgettingLog",
+    "History",
+    "InterferenceMonitor",
+    "Learner",
+    "Normaliser",
+    "Outputs",
+    "QLearner",
+    "Replica",
+    "Run",
+    "RunInfo",
+    "Settings",
+    "StepHooks",
+    "Steppable",
+    "Transitions",
+    "Watch",
+    "Workload",
+    "as_observations",
+    "check_name",
+    "map_observations",
+    "measures",
+    "paper_recipe",
+    "private_rngs",
+    "read_record",
+    "whole_number",
+    "write_points",
+]
