@@ -23,7 +23,7 @@ def in_float64(module):
     module = copy.deepcopy(module).cpu().double().eval()
     for layer in module.modules():
         if list(layer.parameters(recurse=False)):
-            layer.register_forward_pre_hook(lambda _, inputs: tuple(x.double() for x in inputs))
+            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].double(), *inputs[1:]))
     return module
 
 

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import ARS, RecurrentPPO
+from sb3_contrib import ARS
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import CallbackList, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
@@ -101,8 +101,7 @@ def test_an_eval_set_that_cannot_be_normalised():
 
 
 def test_unsupported_algorithms():
-    recurrent, ars = RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), ARS("MlpPolicy", "Pendulum-v1")
-    assert_refused(recurrent, InterferenceCallback(), "RecurrentPPO.*hidden state.*VecFrameStack")
+    ars = ARS("MlpPolicy", "Pendulum-v1")
     assert_refused(ars, InterferenceCallback(), "ARS.*no value network")
 
 

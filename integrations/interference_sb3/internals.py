@@ -192,6 +192,13 @@ def last_observations(fields: dict[str, Any]) -> Any:
     return fields.get("_last_obs")
 
 
+def lstm_states(model: Any) -> np.ndarray:
+    """What RecurrentPPO's next step starts from: (env, pi or vf, hidden or cell, layer, unit)."""
+    states = np.array([[part.numpy(force=True) for part in of] for of in model._last_lstm_states])
+    states[:, :, :, np.asarray(model._last_episode_starts, dtype=bool)] = 0
+    return np.moveaxis(states, 3, 0)
+
+
 def let_go_of_model(callback: Any) -> None:
     """SB3 leaves a finished callback with its model, and with variables that lead back to both."""
     if not isinstance(callback.model, weakref.ProxyType):  # RL Zoo ends a training twice.

@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from interference_monitor import Transitions, map_observations
 from interference_sb3 import internals
+from interference_sb3.monitoring import sequences
 
 _EVAL_SET = "`eval_set`"
 
@@ -18,6 +19,7 @@ def example_transition(model: Any) -> Transitions | None:
     if (seen := internals.last_observations(vars(model))) is None:
         return None
     first, space = map_observations(lambda part: part[:1], seen), model.action_space
+    first = sequences.typical_sequence(model, first) if sequences.is_recurrent(model) else first
     action = np.zeros((1, *space.shape), np.float32 if isinstance(space, spaces.Box) else int)
     return Transitions(
         first, action.reshape(1, -1) if space.shape else action, [0.0], first, [False]
@@ -26,6 +28,8 @@ def example_transition(model: Any) -> Transitions | None:
 
 def for_model(rows: Transitions, model: Any) -> Transitions:
     """Check an `eval_set` against the model's spaces, and lay it out as the model does."""
+    if sequences.is_recurrent(model):
+        return _checked_sequences(rows, model)
     # V takes no action, and on-policy scripts often keep theirs unclipped.
     has_q = isinstance(model, OffPolicyAlgorithm)
     actions = fit(_EVAL_SET, "actions", rows.actions, model.action_space) if has_q else rows.actions
@@ -37,6 +41,17 @@ def for_model(rows: Transitions, model: Any) -> Transitions:
         next_observations=fit(_EVAL_SET, "next_observations", rows.next_observations, space),
         actions=actions,
     )
+
+
+def _checked_sequences(rows: Transitions, model: Any) -> Transitions:
+    seen, shape = rows.observations, internals.lstm_states(model).shape[1:]
+    if not isinstance(seen, dict) or np.shape(seen.get("state", ()))[1:] != shape:
+        raise ValueError(
+            f"{_EVAL_SET} needs sequences with their LSTM states. Take it from the "
+            "`callback.transitions` of a RecurrentPPO with an LSTM of the same size."
+        )
+    fit(_EVAL_SET, "observations", sequences.part_of(seen, "latest"), model.observation_space)
+    return rows
 
 
 def with_env_actions(

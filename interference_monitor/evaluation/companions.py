@@ -181,7 +181,11 @@ class _Activity:
     def _note(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         weights = self._weights
-        if len(args) > 1 and id(args[1]) in self._layers:
+        if func is torch.lstm and self._is_first:  # Its steps are not in the order of `weights`.
+            squares = weights.sum() * args[0].flatten(end_dim=-2).square().mean(dim=0)
+            self.input_squares = squares + (0 if self.input_squares is None else self.input_squares)
+            self._is_first = False
+        elif len(args) > 1 and id(args[1]) in self._layers:
             self._layer = self._layers[id(args[1])]
             is_dense = func is functional.linear and args[0].ndim == 2
             if is_dense and self._is_first:

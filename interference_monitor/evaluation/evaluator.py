@@ -213,8 +213,10 @@ class Evaluator:
     def _sizes(self, batch: Batch, transition_bytes: int) -> budget.Sizes:
         def flops_each(function: Callable[..., Any], *args: Any) -> float:
             """Of matrix products, convolutions and tanh, which rivals them in a narrow network."""
-            tanh = dict.fromkeys((torch.ops.aten.tanh, torch.ops.aten.tanh_), _tanh_flops)
-            with FlopCounterMode(display=False, custom_mapping=tanh) as counter:
+            aten = torch.ops.aten
+            ours: Any = dict.fromkeys((aten.tanh, aten.tanh_), _tanh_flops)
+            ours |= dict.fromkeys((aten.mkldnn_rnn_layer, aten._cudnn_rnn), _recurrent_flops)
+            with FlopCounterMode(display=False, custom_mapping=ours) as counter:
                 function(*args)
             return int(counter.get_total_flops()) / len(batch.returns)
 
@@ -235,6 +237,12 @@ class Evaluator:
 
 def _tanh_flops(shape: torch.Size, **_: Any) -> int:
     return budget.Costs.TANH_FLOPS * shape.numel()
+
+
+def _recurrent_flops(steps: torch.Size, first: Any, second: Any, *_: Any, **__: Any) -> int:
+    """Torch counts nothing for a fused LSTM. cuDNN's takes its weights as one list."""
+    weights = first if isinstance(first, list) else [first, second]
+    return 2 * steps[:-1].numel() * sum(int(shape.numel()) for shape in weights)
 
 
 def _join(parts: list[torch.Tensor], dim: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from interference_sb3 import internals, layout
 from interference_sb3.monitoring.buffers import ReadingPosition
 from interference_sb3.monitoring.feeds import Feed, feed_for
 from interference_sb3.monitoring.learners import ModelLearner, learner_for, stock_class
+from interference_sb3.monitoring.sequences import is_recurrent, sequence_length, trained_length
 
 
 @dataclass
@@ -137,6 +138,8 @@ def _notes(model: Any, run: Run, is_first: bool) -> Iterator[str]:
         if n_steps > 1 and eval_set.steps is None:
             yield f"Training uses {n_steps}-step returns, but `eval_set` has single steps."
         return
+    if is_recurrent(model) and (length := sequence_length(model)) < trained_length(model):
+        yield f"The observations are large, so the LSTM is unrolled for up to {length} steps only."
     if n_steps > 1:
         yield f"The TD error spans up to {n_steps} steps, as in training."
     if not internals.has_raw_rewards(model):

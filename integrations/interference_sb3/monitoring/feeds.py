@@ -7,6 +7,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from interference_monitor import Settings, Watch
 from interference_sb3 import internals
 from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
+from interference_sb3.monitoring.sequences import SequenceReader, is_recurrent
 from interference_sb3.monitoring.steps import StepReader
 
 # How late a finished window may be written when no update follows it.
@@ -51,7 +52,7 @@ class Feed:
 class RolloutFeed(Feed):
     def __init__(self, model: Any, watch: Watch) -> None:
         super().__init__(model, watch)
-        self._reader = StepReader(model)
+        self._reader = (SequenceReader if is_recurrent(model) else StepReader)(model)
 
     def on_step(self, loop: dict[str, Any]) -> int:
         if self._watch.is_measuring:

@@ -16,6 +16,7 @@ from interference_sb3.monitoring.learners.discrete import (
     StagedLearner,
 )
 from interference_sb3.monitoring.learners.on_policy import TRPOLearner, ValueLearner
+from interference_sb3.monitoring.learners.recurrent import RecurrentLearner
 from interference_sb3.monitoring.learners.steady import GapLearner
 
 __all__ = ["ModelLearner", "learner_for", "stock_class"]
@@ -40,12 +41,9 @@ _LEARNERS: dict[tuple[str, str], type[ModelLearner]] = {
     ("sb3_contrib", "CrossQ"): CrossQLearner,
     ("sb3_contrib", "TRPO"): TRPOLearner,
     ("sb3_contrib", "MaskablePPO"): ValueLearner,
+    ("sb3_contrib", "RecurrentPPO"): RecurrentLearner,
 }
 _REFUSALS = {
-    ("sb3_contrib", "RecurrentPPO"): (
-        "its values depend on a hidden state that single transitions do not hold. "
-        "Use PPO with VecFrameStack"
-    ),
     ("sb3_contrib", "ARS"): "it has no value network and takes no gradient steps. Use PPO",
 }
 

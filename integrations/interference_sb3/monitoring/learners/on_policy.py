@@ -59,12 +59,13 @@ class ValueLearner(ModelLearner):
         if model.num_timesteps < self._next_look or not buffer.full:
             return
         self._next_look = model.num_timesteps + _STEPS_BETWEEN_LOOKS
-        returns, values = (
-            array.reshape(model.n_envs, -1).T if buffer.generator_ready else array
-            for array in (buffer.returns, buffer.values)
+        shape = buffer.buffer_size, buffer.n_envs  # Sampling flattens some arrays, env by env.
+        returns, values, starts = (
+            array if array.shape == shape else array.reshape(shape[::-1]).T
+            for array in (buffer.returns, buffer.values, buffer.episode_starts)
         )
         following = values[1:] + buffer.gae_lambda * (returns[1:] - values[1:])
-        rewards = (returns[:-1] - buffer.gamma * following)[buffer.episode_starts[1:] == 0]
+        rewards = (returns[:-1] - buffer.gamma * following)[starts[1:] == 0]
         if len(rewards) and np.isfinite(rewards).all():
             rounding = _ROUNDING * max(np.abs(returns).max(), np.abs(values).max())
             beyond_rounding = np.sign(rewards) * np.maximum(np.abs(rewards) - rounding, 0)
