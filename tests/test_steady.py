@@ -17,9 +17,8 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
 from environments import Noise
-from interference_monitor.learning import Normalised, gap_penalty
+from interference_monitor.learning import Normalised
 from interference_sb3 import InterferenceCallback, RehearsalCallback, copy_layers, steady
-from reference import dqn_reference, in_float64, tensors
 from runs import (
     DenseExtractor,
     Every,
@@ -321,23 +320,6 @@ def test_a_policy_that_cannot_be_copied_is_refused():
         model_of("PPO", policy_kwargs={"features_extractor_class": Locked})
 
 
-def test_the_monitor_measures_dqns_own_target():
-    rows = random_transitions()
-    model = model_of("DQN", gymnasium.make("CartPole-v1"))
-    reference = dqn_reference(model, lambda: rows)
-    plain_targets = reference._targets
-
-    def targets():
-        values = in_float64(model.q_net_target)(tensors(rows.observations))
-        taken = values[np.arange(len(rows)), rows.actions]
-        return plain_targets() - 0.5 * (values.max(dim=1).values - taken)
-
-    reference._targets = targets
-    monitor = InterferenceCallback(eval_set=rows, measure_every=1)
-    model.learn(120, monitor)
-    reference.check(monitor.history)
-
-
 def test_dqns_update_is_autograds_on_the_documented_loss():
     model = model_of("DQN", max_grad_norm=1e9).learn(120)
     network, target = copy.deepcopy(model.q_net), model.q_net_target
@@ -347,8 +329,7 @@ def test_dqns_update_is_autograds_on_the_documented_loss():
     data = model.replay_buffer.sample(64)
     with torch.no_grad():
         following = target(data.next_observations).amax(dim=1, keepdim=True)
-        targets = data.rewards + model.gamma * (1 - data.dones) * following
-        targets -= gap_penalty(target(data.observations), data.actions)
+        targets = data.rewards + data.discounts * (1 - data.dones) * following
     (0.5 * (network(data.observations).gather(1, data.actions) - targets) ** 2).mean().backward()
     np.random.seed(0)
     model.train(1, 64)

@@ -28,7 +28,7 @@ def test_a_study_takes_steady_algorithms_and_their_remedies(tmp_path):
     with pytest.raises(ValueError, match="Did you mean `n_steps`"):
         studies.train.check(given | {"n_step": 8})
     with pytest.raises(ValueError, match="must list some of"):
-        studies.train.check(given | {"remedies": ["action_gap"]})
+        studies.train.check(given | {"remedies": ["multi_step"]})
 
 
 def test_the_built_in_study_has_both_arms_of_every_pair():

@@ -1,6 +1,5 @@
 """Update rules for a Q-network, remedies for forgetting and the cosine gate, on plain torch."""
 
-from interference_monitor.learning.action_gap import GAP_SHARE, gap_penalty
 from interference_monitor.learning.averaging import WeightAverage, resting_copy
 from interference_monitor.learning.gate import CosineGate, GateMode
 from interference_monitor.learning.head_rate import HeadRate, heads_apart
@@ -23,7 +22,6 @@ from interference_monitor.learning.stages import (
 from interference_monitor.learning.trainer import Bootstrap, Minibatch, Trainer
 
 __all__ = [
-    "GAP_SHARE",
     "OML",
     "ORL",
     "SRNN",
@@ -46,7 +44,6 @@ __all__ = [
     "WeightAverage",
     "add_layer_norm",
     "clip_gradients",
-    "gap_penalty",
     "heads_apart",
     "match_layer_norm",
     "normalised_layers",

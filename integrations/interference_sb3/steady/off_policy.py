@@ -8,8 +8,9 @@ import stable_baselines3
 import torch
 from torch import nn
 
-from interference_monitor.learning import HeadRate, Minibatch, gap_penalty
+from interference_monitor.learning import HeadRate
 from interference_sb3.steady.base import Steady
+from interference_sb3.steady.multi_step import MultiStepBuffer
 from interference_sb3.value_based import algorithms
 
 _UPDATES_BETWEEN_SIZES = 100
@@ -18,8 +19,15 @@ _UPDATES_BETWEEN_SIZES = 100
 class OffPolicy(Steady):
     """Takes the size of the values from the target network, now and then."""
 
+    all_remedies = ("multi_step", *Steady.all_remedies)
     replay_buffer: Any
     batch_size: int
+    gamma: float
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "n_steps" in kwargs and kwargs.get("remedies") is None:  # The user's number, even 1.
+            kwargs["remedies"] = [name for name in self.all_remedies if name != "multi_step"]
+        super().__init__(*args, **kwargs)
 
     @abstractmethod
     def _target_values(self, observations: Any, actions: torch.Tensor) -> torch.Tensor: ...
@@ -27,8 +35,17 @@ class OffPolicy(Steady):
     def _link_remedies(self) -> None:
         super()._link_remedies()
         self._sized_at = -math.inf
+        self._follow_buffer()
+
+    def _follow_buffer(self) -> None:
+        """Users load another buffer, or change `gamma`."""
+        if isinstance(self.replay_buffer, MultiStepBuffer):
+            self.replay_buffer.gamma = self.gamma
+        elif "multi_step" in self.remedies and MultiStepBuffer.fits(self.replay_buffer):
+            self.replay_buffer = MultiStepBuffer(self.replay_buffer, self.gamma)
 
     def _prepare_updates(self) -> None:
+        self._follow_buffer()
         if self._heads and self._n_updates >= self._sized_at + _UPDATES_BETWEEN_SIZES:
             self._sized_at = self._n_updates
             data = self.replay_buffer.sample(self.batch_size, env=self._vec_normalize_env)
@@ -44,7 +61,7 @@ class OffPolicy(Steady):
 class DQN(OffPolicy, algorithms.DQN):
     """SB3's DQN with `remedies`, on the fast `train()` of `interference_sb3.DQN`."""
 
-    all_remedies = ("squared_loss", "action_gap", *Steady.all_remedies)
+    all_remedies = ("squared_loss", *OffPolicy.all_remedies)
     averaged_share = 0.1
     head_rate = HeadRate(limit=7e-4)  # The maximum over actions picks up a fast head's noise.
     acting_part = "q_net"
@@ -64,13 +81,6 @@ class DQN(OffPolicy, algorithms.DQN):
     def _target_values(self, observations: Any, actions: torch.Tensor) -> torch.Tensor:
         values: torch.Tensor = self.q_net_target(observations)
         return values.gather(1, actions.long())
-
-    def _sample_minibatches(self, size: int, count: int) -> Minibatch:
-        batch = super()._sample_minibatches(size, count)
-        if "action_gap" in self.remedies:
-            with torch.no_grad():
-                batch.returns.sub_(gap_penalty(self._frozen_q(batch.observations), batch.actions))
-        return batch
 
 
 class ActorCritic(OffPolicy):

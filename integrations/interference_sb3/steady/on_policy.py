@@ -30,7 +30,7 @@ class OnPolicy(Steady):
     instead, which lets the hold join the gradient first.
     """
 
-    all_remedies = ("hold", *Steady.all_remedies)
+    all_remedies = ("separate_clipping", "hold", *Steady.all_remedies)
     policy: Any
     rollout_buffer: Any
     max_grad_norm: float
@@ -146,8 +146,6 @@ class A2C(OnPolicy, stable_baselines3.A2C):
 
 class PPO(OnPolicy, stable_baselines3.PPO):
     """SB3's PPO with `remedies`."""
-
-    all_remedies = ("separate_clipping", *OnPolicy.all_remedies)
 
 
 def _outputs_and_variances(policy: Any, states: Any) -> tuple[torch.Tensor, torch.Tensor | None]:

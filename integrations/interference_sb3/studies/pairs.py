@@ -18,7 +18,7 @@ class Pair:
     episodes: int = 10
     """In each evaluation."""
     is_held_out: bool = False
-    """No steady algorithm ran on this task before the remedies were fixed."""
+    """No remedy or constant was chosen by its result on this task."""
 
 
 _SMALL: dict[str, Any] = {"n_envs": 2, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}}
@@ -82,6 +82,13 @@ PAIRS = {
         "learning_rate": 3e-3, "tau": 0.02, "learning_starts": 1_000, **_SMALL,
         "action_noise": _NOISE,
     }, episodes=5),
+    "sac-double-pendulum": Pair("SAC", _DOUBLE_PENDULUM, 40_000, {
+        "learning_rate": 5e-3, "tau": 0.02, **_SMALL, "n_envs": 4,
+    }, episodes=5, is_held_out=True),
+    "td3-cheetah": Pair("TD3", "HalfCheetah-v5", 60_000, {
+        "learning_rate": 1e-3, "learning_starts": 2_000, **_SMALL, "n_envs": 4,
+        "action_noise": NormalActionNoise(np.zeros(6), np.full(6, 0.1)),
+    }, episodes=2, is_held_out=True),
     "td3-pendulum": Pair("TD3", "Pendulum-v1", 16_000, {
         "learning_rate": 5e-3, "learning_starts": 1_000, "action_noise": _NOISE, **_SMALL,
     }),

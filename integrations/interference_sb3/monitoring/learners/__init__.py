@@ -17,13 +17,12 @@ from interference_sb3.monitoring.learners.discrete import (
 )
 from interference_sb3.monitoring.learners.on_policy import TRPOLearner, ValueLearner
 from interference_sb3.monitoring.learners.recurrent import RecurrentLearner
-from interference_sb3.monitoring.learners.steady import GapLearner
 
 __all__ = ["ModelLearner", "learner_for", "stock_class"]
 
 # By package and class name, so that sb3-contrib need not be installed.
 _LEARNERS: dict[tuple[str, str], type[ModelLearner]] = {
-    ("interference_sb3", "DQN"): GapLearner,
+    ("interference_sb3", "DQN"): StagedLearner,
     ("interference_sb3", "FQI"): StagedLearner,
     ("interference_sb3", "API"): APILearner,
     ("interference_sb3", "SAC"): SACLearner,
