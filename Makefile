@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo docs test benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
+
+docs: .venv/installed-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --doctree-dir .sphinx_cache docs site
+	@echo "Open site/index.html"
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(OPTIONS)

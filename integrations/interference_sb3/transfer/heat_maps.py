@@ -33,6 +33,7 @@ def grad_cam(
     :param observation: as the environment gave it, before `VecNormalize`.
     :param layer: a name from `model.policy.named_modules()`.
     :param key: which image of a dict observation to explain, if it has several.
+
     See `interference_monitor.transfer.grad_cam` for the rest.
     """
     view = _View(model, key)
