@@ -6,6 +6,7 @@ from .randomness import private_rngs
 from .results.forgetting import ForgettingLog
 from .results.history import History, RunInfo
 from .results.record import read_record
+from .results.tags import Point, described
 from .results.tensorboard import write_points
 from .run import Run
 from .settings import (
@@ -28,6 +29,7 @@ __all__ = [
     "Learner",
     "Normaliser",
     "Outputs",
+    "Point",
     "QLearner",
     "Replica",
     "Run",
@@ -40,6 +42,7 @@ __all__ = [
     "Workload",
     "as_observations",
     "check_name",
+    "described",
     "map_observations",
     "measures",
     "paper_recipe",

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.diagnosis.alarms import is_time_to_look, new_findings
 from interference_monitor.evaluation.evaluator import Evaluator
-from interference_monitor.results.outputs import Outputs
+from interference_monitor.results.outputs import HostLogger, Outputs
 from interference_monitor.results.windows import Axis, Window, divergence_in, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.reservoir import Fetch
@@ -57,6 +57,7 @@ class Watch:
         self._evaluator: Evaluator | None = None
         self._queue: list[Update] = []
         self._begun: Update | None = None
+        self._offered_until: int | None = None
         self.is_measuring, self.is_closed = True, False
         self._left_at = perf_counter()
         _watches.add(self)
@@ -121,11 +122,16 @@ class Watch:
         run.chooser.fit(evaluator.sizes)
         self._evaluator = evaluator
 
-    def write_to(self, folder: str | os.PathLike[str] | None, writer: SummaryWriter | None) -> None:
+    def write_to(
+        self,
+        folder: str | os.PathLike[str] | None,
+        writer: SummaryWriter | None,
+        logger: HostLogger | None = None,
+    ) -> None:
         """The record goes into `folder`, by default beside the events of `writer`."""
         self._publish()
         folder = folder or (writer.get_logdir() if writer else None)
-        self._outputs = Outputs(self._run.history, self._run.settings.name, folder, writer)
+        self._outputs = Outputs(self._run.history, self._run.settings.name, folder, writer, logger)
 
     def note(self, text: str) -> None:
         """Add a remark on this run to the summary and the record."""
@@ -147,9 +153,10 @@ class Watch:
             count = math.prod(np.shape(step[2]))
         self._progress.timestep += count
 
-    def offer(self, fetch: Fetch, start: int, stop: int) -> None:
-        """Take transitions by number. `fetch` must be able to read them until `settle`."""
+    def offer(self, fetch: Fetch, start: int, stop: int, timestep: int) -> None:
+        """Take transitions by number, up to `timestep`. `fetch` must read them until `settle`."""
         self._run.reservoir.offer(fetch, start, stop)
+        self._offered_until = timestep
 
     def settle(self) -> None:
         """Move all that was offered or observed into the reservoir now."""
@@ -300,7 +307,8 @@ class Watch:
         reservoir.settle()
         if reservoir.first_nonfinite:
             number, field = reservoir.first_nonfinite
-            self.report("bad_data", max(0, timestep + number + 1 - reservoir.offered), field=field)
+            newest = timestep if self._offered_until is None else self._offered_until
+            self.report("bad_data", max(0, newest + number + 1 - reservoir.offered), field=field)
         if self._evaluator and not self._evaluator.has_finite_weights():
             self.report("nonfinite_weights", timestep)
 

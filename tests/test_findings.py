@@ -91,7 +91,7 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
     assert (finding.kind, model.num_timesteps) == ("divergence", 2_800)
     assert finding.timestep < 2_000
     assert "allow only 0 to 100" in finding.evidence
-    assert [record.args[1] for record in caplog.records] == [str(finding)]
+    assert [record.args[1] for record in caplog.records if record.args] == [str(finding)]
     lines = str(summary).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100

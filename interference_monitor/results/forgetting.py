@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.measures import iteration_forgetting, tail_mean
 from interference_monitor.results.history import History
-from interference_monitor.results.outputs import Outputs
+from interference_monitor.results.outputs import HostLogger, Outputs
 from interference_monitor.results.trail import Evaluation, Trail, own_evaluations
 
 
@@ -33,13 +33,18 @@ class ForgettingLog:
         for evaluation in own_evaluations(folders, self._name, marks):
             self.history.add_evaluation(evaluation)
 
-    def start(self, folder: str | os.PathLike[str] | None, writer: SummaryWriter | None) -> None:
+    def start(
+        self,
+        folder: str | os.PathLike[str] | None,
+        writer: SummaryWriter | None,
+        logger: HostLogger,
+    ) -> None:
         """Write to a run's folder from now on."""
         if not folder:
             self._trail = None
         elif self._trail is None or self._trail.folder != Path(folder).absolute():
             self._trail = Trail(Path(folder).absolute(), self._name, self._rows())
-        self._outputs = Outputs(self.history, self._name, folder, writer)
+        self._outputs = Outputs(self.history, self._name, folder, writer, logger)
 
     def stop(self) -> None:
         """Let go of the run's writer."""
@@ -62,7 +67,7 @@ class ForgettingLog:
         self.history.add_evaluation(row)
         if self._trail:
             self._trail.add_evaluation(row)
-        self._outputs.write_evaluation(row, points)
+        self._outputs.write_evaluation(row)
 
     def announce_failure(self, text: str) -> None:
         self._outputs.announce_failure(text)

@@ -1,20 +1,29 @@
-"""Where results go besides memory: the run record, TensorBoard and the console."""
+"""Where results go besides memory: the run record, TensorBoard, a logger and the console."""
 
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from torch.utils.tensorboard import SummaryWriter
 
-from interference_monitor.results import tensorboard
+from interference_monitor.results import tags, tensorboard
 from interference_monitor.results.history import History
 from interference_monitor.results.record import RecordWriter
 from interference_monitor.results.windows import Window
 
 _LOGGER = logging.getLogger("interference_monitor")
+
+
+class HostLogger(Protocol):
+    """The logger of the library that trains. Each method returns what went wrong, in words."""
+
+    def write_row(self, step: int, values: dict[str, float]) -> Sequence[str]: ...
+
+    def write_line(self, text: str) -> Sequence[str]: ...
 
 
 class Outputs:
@@ -26,8 +35,9 @@ class Outputs:
         name: str,
         folder: str | os.PathLike[str] | None = None,
         writer: SummaryWriter | None = None,
+        logger: HostLogger | None = None,
     ) -> None:
-        self._history, self._name, self._writer = history, name, writer
+        self._history, self._name, self._writer, self._logger = history, name, writer, logger
         self._record: RecordWriter | None = None
         if folder:
             with self._writing():
@@ -39,26 +49,29 @@ class Outputs:
                 self._record.write_window(window, self._history.info)
 
     def draw_window(self, window: Window) -> None:
+        name, info, step = self._name, self._history.info, int(window.columns["timestep"])
+        points = tags.window_points(name, window.columns, len(info.raised))
         with self._writing():
             if self._writer:
                 tensorboard.write_window(
-                    self._writer, self._name, self._history.info.blocks, window
+                    self._writer, name, step, points, info.blocks, window.worst
                 )
+        self._log(step, points)
 
-    def write_evaluation(self, evaluation: dict[str, float], points: Mapping[str, float]) -> None:
+    def write_evaluation(self, evaluation: dict[str, float]) -> None:
+        step, points = int(evaluation["timestep"]), tags.evaluation_points(self._name, evaluation)
         with self._writing():
             if self._record:
                 self._record.write_evaluation(evaluation, self._history.info)
             if self._writer:
-                tagged = {f"{self._name}/{tag}": value for tag, value in points.items()}
-                tensorboard.write_points(self._writer, int(evaluation["timestep"]), tagged)
+                tensorboard.write_points(self._writer, step, points)
+        self._log(step, points)
 
     def write_summary(self, summarise: Callable[[], object], step: int) -> None:
         with self._writing():
             if self._writer:
-                tensorboard.write_text(
-                    self._writer, f"{self._name}/summary", str(summarise()), step
-                )
+                tag, text = f"{self._name}/summary", str(summarise())
+                tensorboard.write_text(self._writer, tag, tensorboard.SUMMARY, text, step)
 
     def write_totals(self) -> None:
         with self._writing():
@@ -71,7 +84,10 @@ class Outputs:
         self.write_totals()
         with self._writing():
             if self._writer:
-                tensorboard.write_text(self._writer, f"{self._name}/findings/{kind}", text, step)
+                tag = f"{self._name}/findings/{kind}"
+                tensorboard.write_text(self._writer, tag, tensorboard.FINDING, text, step)
+        for problem in self._logger.write_line(f"{self._name}: {text}") if self._logger else ():
+            self.announce_failure(problem)
 
     def announce_failure(self, text: str) -> None:
         """A failure of ours: a note in the history, and a warning."""
@@ -80,6 +96,11 @@ class Outputs:
             warnings.warn(f"{self._name}: {text}", RuntimeWarning, stacklevel=2)
         except RuntimeWarning:  # Warnings have been made errors, and that would end the run.
             _LOGGER.exception("%s: %s", self._name, text)
+
+    def _log(self, step: int, points: Sequence[tags.Point]) -> None:
+        row = {point.tag: float(point.value) for point in points}
+        for problem in self._logger.write_row(step, row) if self._logger else ():
+            self.announce_failure(problem)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

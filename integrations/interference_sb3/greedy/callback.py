@@ -12,6 +12,7 @@ from interference_monitor.transfer import evaluating
 from interference_sb3 import internals
 from interference_sb3.greedy.marks import EpisodeMarks, folders_of_runs, marks_of, weights_mark
 from interference_sb3.greedy.rollouts import GreedyRollouts
+from interference_sb3.logger import LoggerOutputs
 
 PAPER_EPISODES = 40
 
@@ -98,7 +99,7 @@ class ForgettingCallback(BaseCallback):
             folder, writer = internals.log_destination(model)
             if is_new and model.num_timesteps:
                 self._resume(folder)
-            self._log.start(folder, writer)
+            self._log.start(folder, writer, LoggerOutputs(model.logger, writer))
 
     def _on_step(self) -> bool:
         if mark := self._episodes.due(self.model):

@@ -9,6 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 
 from interference_monitor import Run, StepHooks, Watch
 from interference_sb3 import internals, layout
+from interference_sb3.logger import LoggerOutputs
 from interference_sb3.monitoring.buffers import ReadingPosition
 from interference_sb3.monitoring.feeds import Feed, feed_for
 from interference_sb3.monitoring.learners import ModelLearner, learner_for, stock_class
@@ -33,7 +34,7 @@ class Attachment:
         self.model, self._run, self._bookmark = model, run, bookmark
         self._call = internals.LearnCall(model)
         self._hooks: list[StepHooks] = []
-        self._begun_early = False
+        self._begun_early, self._is_offline = False, is_offline
         if is_offline:
             self.watch = Watch(run, "update", model.num_timesteps)
         else:
@@ -72,7 +73,9 @@ class Attachment:
         self._feed.start()
         watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
-        watch.write_to(*internals.log_destination(model))
+        folder, writer = internals.log_destination(model)
+        logger = LoggerOutputs(model.logger, writer, self._is_offline, is_first and not folder)
+        watch.write_to(folder, writer, logger)
         for note in _notes(model, self._run, is_first):
             watch.note(note)
         if exploration := internals.exploration_reset(model):

@@ -82,7 +82,7 @@ class ReplayFeed(Feed):
         if not self._watch.is_measuring:
             return super().on_step(loop)
         if self._steps_to_read <= 0 or self._expected:
-            self.catch_up()
+            self.catch_up(unstored=self._model.n_envs)
         if self._steps_to_read <= 0:
             self._watch.settle()
             self._steps_to_read = self._reader.steps_between_reads
@@ -93,7 +93,7 @@ class ReplayFeed(Feed):
         self._steps_to_read -= steps
         return steps
 
-    def catch_up(self) -> None:
+    def catch_up(self, unstored: int = 0) -> None:
         if not self._watch.is_measuring:
             return
         if self._model.replay_buffer is not self._reader.buffer:
@@ -103,7 +103,8 @@ class ReplayFeed(Feed):
         if self._expected is not None:
             self._reader.check_latest(self._expected)
             self._expected = None
-        self._watch.offer(self._reader.fetch, *self._reader.new_numbers(self._is_storing))
+        numbers = self._reader.new_numbers(self._is_storing)
+        self._watch.offer(self._reader.fetch, *numbers, self._model.num_timesteps - unstored)
         self._is_storing = False
 
 

@@ -13,13 +13,26 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from torch import nn
 
-from interference_monitor import StepHooks, check_name, whole_number, write_points
+from interference_monitor import Point, StepHooks, check_name, described, whole_number, write_points
 from interference_monitor.learning import CosineGate, GateMode
 from interference_monitor.transfer import evaluating, keeps_statistics
 from interference_sb3 import internals
 from interference_sb3.transfer.actors import PolicyActor, actor_of
 
-_COLUMNS = ("timestep", "cosine", "open_share", "loss")
+_CURVES = {
+    "cosine": described(
+        "The mean cosine between the auxiliary gradient and the main one.",
+        "negative. The two losses then pull against each other.",
+        "0, where they are unrelated, and the gate's `threshold`.",
+    ),
+    "open_share": described(
+        "The share of gradient steps in which the gate let the auxiliary gradient through.",
+        "0 from the start. The auxiliary loss then costs time and does nothing.",
+        "`cosine`.",
+    ),
+    "loss": described("The mean auxiliary loss.", "rising while the gate is open.", "its start."),
+}
+_COLUMNS = ("timestep", *_CURVES)
 
 
 class AuxiliaryBatch:
@@ -210,9 +223,9 @@ class AuxiliaryLossCallback(BaseCallback):
         self._steps.clear()
         _, writer = internals.log_destination(self.model)
         if writer is not None:
-            tags = (f"{self._name}/{column}" for column in _COLUMNS[1:])
+            tags = (f"{self._name}/{column}" for column in _CURVES)
             with suppress(OSError):  # A full disk costs the curves. `history` is complete.
-                write_points(writer, timestep, dict(zip(tags, row[1:], strict=True)))
+                write_points(writer, timestep, map(Point, tags, row[1:], _CURVES.values()))
 
 
 def _peers_in(callback: Any) -> Iterator[AuxiliaryLossCallback]:
