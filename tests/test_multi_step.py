@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import stable_baselines3
+import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from environments import Logged, Noise
 from interference_sb3 import InterferenceCallback, steady
@@ -53,6 +55,18 @@ def test_no_return_runs_across_the_reset_between_two_runs(name, n_envs):
     for _ in range(10):
         model.learn(12)
     assert_samples_match(model, logs)
+
+
+def test_samples_equal_those_of_sb3s_n_step_buffer():
+    env = VecNormalize(make_vec_env(Noise, 2), clip_reward=0.4)
+    samples = []
+    for library, settings in ((steady, {}), (stable_baselines3, {"n_steps": 3})):
+        model = small(library.DQN, env, buffer_size=70, learning_starts=500, **settings).learn(100)
+        samples.append(model.replay_buffer)
+    for index, buffer in enumerate(samples):
+        np.random.seed(0)
+        samples[index] = buffer.sample(500, env)
+    torch.testing.assert_close(*samples)
 
 
 def test_a_mark_goes_when_its_slot_is_overwritten():

@@ -161,9 +161,9 @@ def _is_raw(model: Any, switch: str, harmless: tuple[type, ...]) -> bool:
 
 
 def overrides(buffer: Any, method: str) -> bool:
-    """Whether a buffer's `method` is not one that SB3 wrote."""
+    """Whether a buffer's `method` is neither SB3's nor ours."""
     module = getattr(getattr(buffer, method), "__module__", None) or ""
-    return not module.startswith("stable_baselines3.")
+    return not module.startswith(("stable_baselines3.", "interference_sb3."))
 
 
 def own_way_of_reading(buffer: Any) -> str | None:

@@ -19,6 +19,12 @@ class _QuickCategorical(CategoricalDistribution):
         self.distribution = torch.distributions.Categorical(None, action_logits, check)
         return self
 
+    def sample(self) -> torch.Tensor:
+        """The draw that `torch.multinomial` makes, without its checks."""
+        probabilities = self.distribution.probs.detach()
+        races = torch.empty_like(probabilities).exponential_()
+        return probabilities.div(races).argmax(dim=-1)
+
 
 class _QuickGaussian(DiagGaussianDistribution):
     def proba_distribution(
