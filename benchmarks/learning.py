@@ -41,5 +41,5 @@ def _learn(case: tuple[Any, ...]) -> str:
     algorithm, policy, options, task, seed, steps = case
     callback = ForgettingCallback(task)
     algorithm(policy, task, policy_kwargs=options, seed=seed).learn(steps, callback=callback)
-    returns = callback.history.evaluations["return"]
+    returns = callback.history.since(0).evaluations["return"]
     return f"{returns.max():.0f}, {returns[len(returns) * 3 // 4 :].mean():.0f}"

@@ -128,11 +128,11 @@ def _curve(model: Any, steps: float, *callbacks: Any, stops: bool = False) -> np
 
     def goes_on(*_: Any) -> bool:
         is_due = stops and model.num_timesteps % 1_024 == 16
-        return not (is_due and _is_at_target(greedy.history.evaluations["return"]))
+        return not (is_due and _is_at_target(greedy.history.evaluations["return"][1:]))
 
     stop = ConvertCallback(goes_on)
     model.learn(steps, callback=[greedy, stop, *callbacks])
-    return greedy.history.evaluations["return"]
+    return greedy.history.evaluations["return"][1:]
 
 
 def _is_at_target(returns: np.ndarray) -> bool:

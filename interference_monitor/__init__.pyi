@@ -16,7 +16,7 @@ from .settings import (
     paper_recipe,
     whole_number,
 )
-from .td import Batch, Learner, Normaliser, Outputs, QLearner, Workload
+from .td import Batch, Learner, Normaliser, Outputs, QLearner, Randomness, Workload
 from .transitions import Transitions, as_observations, map_observations
 from .watch import Watch
 
@@ -31,6 +31,7 @@ __all__ = [
     "Outputs",
     "Point",
     "QLearner",
+    "Randomness",
     "Replica",
     "Run",
     "RunInfo",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -65,6 +65,15 @@ class Workload:
     """Calls to the (vector) environment for each update."""
 
 
+class Randomness(NamedTuple):
+    """Of a stochastic policy, each with one number per row."""
+
+    entropy: torch.Tensor
+    spread: torch.Tensor
+    """From 0 to 1: the chance of another action than the greedy one, or, for continuous actions,
+    one standard deviation as a share of their range."""
+
+
 class Learner(ABC):
     """A value-learning algorithm as the monitor sees it.
 
@@ -80,6 +89,10 @@ class Learner(ABC):
     workload: Workload
     description: str
     """The TD error in one line, for the summary."""
+    actor: nn.Module | None = None
+    """The module of a policy that has layers of its own. It may be `network`."""
+    actor_period = 1
+    """Updates of `network` for each one of a separate `actor`."""
 
     @abstractmethod
     def forward(self, network: Any, batch: Batch) -> Outputs:
@@ -101,7 +114,13 @@ class Learner(ABC):
         return None
 
     def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
-        """The discrete action that `network` prefers in each row, if it has one."""
+        """The action that `actor`, or else `network`, prefers in each row, if it has one.
+
+        Discrete actions are integers, and continuous ones are floats scaled to [-1, 1].
+        """
+        return None
+
+    def randomness(self, actor: Any, batch: Batch) -> Randomness | None:
         return None
 
     def reward_bonus(self, target: Any) -> tuple[float, float]:

@@ -50,7 +50,7 @@ class Watch:
         run.windows.resume(x_axis, width, goes_on)
         self._run, self._progress = run, run.progress
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
-        self._first_window_ends = self._step + width
+        self._began_at, self._first_window_ends = self._step, self._step + width
         self._preview: Window | None = None
         self._outputs = Outputs(run.history, run.settings.name)
         self._learner: Learner | None = None
@@ -192,17 +192,15 @@ class Watch:
         if self._evaluator is None:
             self.prepare()
         evaluator, learner = self._evaluator, self._learner
-        if evaluator and learner and (one_in := run.chooser.stands_for()):
+        if not (evaluator and learner):
+            return
+        if not progress.updates and run.settings.eval_set and not run.history.window_count:
+            self._measure_start(evaluator, self._next_update(learner, 1))
+        if evaluator.actor and run.windows.is_empty:
+            evaluator.actor.before_update(progress.updates)
+        if one_in := run.chooser.stands_for():
             evaluator.snapshots.save_start(len(self._queue))
-            self._begun = Update(
-                progress.updates + 1,
-                progress.timestep,
-                progress.iteration,
-                one_in,
-                run.reservoir.offered,
-                learner.gamma,
-                learner.normaliser(),
-            )
+            self._begun = self._next_update(learner, one_in)
 
     def end_update(self) -> None:
         run, progress, update, self._begun = self._run, self._progress, self._begun, None
@@ -258,6 +256,20 @@ class Watch:
         self._left_at += waited
         self.guard(action)
         self._left_at -= waited
+
+    def _next_update(self, learner: Learner, one_in: int) -> Update:
+        progress, offered = self._progress, self._run.reservoir.offered
+        place = progress.updates + 1, progress.timestep, progress.iteration
+        return Update(*place, one_in, offered, learner.gamma, learner.normaliser())
+
+    def _measure_start(self, evaluator: Evaluator, first: Update) -> None:
+        """On a fixed set, the first window would come after the damage."""
+        measured = evaluator.measure_now(first, self._run.chooser.draw_probe(None, None))
+        # The step at which a run is resumed may have a point already.
+        step = max(self._began_at + 1, self._step - 1) if self._began_at else 0
+        window = self._run.windows.add_start(step, measured)
+        self._outputs.record_window(window)
+        self._outputs.draw_window(window)
 
     def _first_seen(self) -> Transitions | None:
         reservoir = self._run.reservoir

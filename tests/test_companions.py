@@ -72,7 +72,7 @@ def test_signals_equal_plain_computations(run):
     for name in expected[0]:
         values = [signals[name] for signals in expected]
         np.testing.assert_allclose(
-            history.windows[name], values, rtol=1e-3, atol=1e-6, err_msg=name
+            history.since(0).windows[name], values, rtol=1e-3, atol=1e-6, err_msg=name
         )
         assert len(set(values)) > 1, name
 
@@ -148,5 +148,5 @@ def test_companions_can_be_left_out_and_change_no_other_number():
     small(SAC, "Pendulum-v1").learn(200, callback=callbacks)
     full, plain = (callback.history.windows for callback in callbacks)
     assert {"srank", "dormant/qf1.2"} <= full.keys() - plain.keys()
-    assert "policy_churn" not in full
+    assert {"policy_churn", "actor/entropy"} <= full.keys() - plain.keys()
     np.testing.assert_array_equal(full["tail"], plain["tail"])

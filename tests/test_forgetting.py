@@ -86,9 +86,9 @@ def test_forgetting_in_history_events_and_record(tmp_path):
     )
     table, folder = callback.history.evaluations, tmp_path / "FQI_1"
     returns = list(table["return"])
-    forgetting = [max(returns[:k]) - returns[k] for k in range(1, 12)]
+    forgetting = [max(returns[:k]) - returns[k] for k in range(1, 13)]
     assert callback.forgetting > 20
-    assert list(table["timestep"]) == list(range(50, 601, 50))
+    assert list(table["timestep"]) == list(range(0, 601, 50))
     np.testing.assert_array_equal(table["forgetting"], [np.nan, *forgetting])
     assert callback.forgetting == pytest.approx(np.mean(sorted(forgetting)[-2:]))
     assert list(curve(folder, "forgetting/forgetting").values()) == pytest.approx(forgetting)
@@ -106,7 +106,7 @@ def test_an_evaluation_sees_the_policy_after_that_timesteps_sync():
 
     callback = ForgettingCallback(cartpole(), eval_freq=None, n_eval_episodes=1)
     model.learn(110, callback=[Every(75, mend_online_network), callback])
-    before_sync, after_sync = callback.history.evaluations["return"]
+    _, before_sync, after_sync = callback.history.evaluations["return"]
     assert before_sync < 20
     assert after_sync == plain_returns(model, 1) > 100
 
@@ -133,8 +133,8 @@ def test_a_resumed_run_remembers_its_own_returns_and_no_others(tmp_path):
         steered(is_good, tmp_path).learn(100, greedy()).save(tmp_path / name)
     for name in ("poor", "good", "poor"):  # SB3 sends all of them to the newest run's folder.
         table = resumed(tmp_path / name).evaluations
-        assert list(table["timestep"]) == [50, 100, 150]
-        assert list(table["forgetting"][1:]) == [0, 0]
+        assert list(table["timestep"]) == [0, 50, 100, 150]
+        assert list(table["forgetting"][1:]) == [0, 0, 0]
         assert (table["return"] == 40).all() == (name == "good")
 
 
@@ -146,7 +146,7 @@ def test_a_fall_across_a_resumption_counts_and_is_handed_on(tmp_path):
     )
     model.save(tmp_path / "fallen")
     table = resumed(tmp_path / "fallen").evaluations
-    assert list(table["timestep"]) == [50, 100, 150, 200]
+    assert list(table["timestep"]) == [0, 50, 100, 150, 200]
     assert table["forgetting"][-1] == 40 - table["return"][-1] > 20
 
 
@@ -155,7 +155,7 @@ def test_a_checkpoint_from_the_middle_takes_up_only_what_came_before_it(tmp_path
     model._stats_window_size = 2  # Episodes leave SB3's memory between two evaluations.
     model.learn(250, [CheckpointCallback(145, tmp_path, "middle"), greedy()])
     checkpoint = tmp_path / "middle_145_steps"
-    assert list(resumed(checkpoint, 5).evaluations["timestep"]) == [50, 100, 150]
+    assert list(resumed(checkpoint, 5).evaluations["timestep"]) == [0, 50, 100, 145, 150]
 
     branch, callback = A2C.load(checkpoint, cartpole(), "cpu"), greedy()
     branch.learn(70, reset_num_timesteps=False)
@@ -169,10 +169,10 @@ def test_without_a_trail_the_record_opens_and_forgetting_counts_anew(damage, tmp
     (trail,) = (tmp_path / "A2C_1").glob("*.trail")
     trail.unlink() if damage == "absent" else trail.write_bytes(b'[1]\n{"evalu\xff')
     history = resumed(tmp_path / "model")
-    assert list(history.evaluations["timestep"]) == [150]
+    assert list(history.evaluations["timestep"]) == [100, 150]
     assert "counts from timestep 100" in history.info.notes[0]
     recorded = read_record(tmp_path / "A2C_1", "forgetting").evaluations
-    assert list(recorded["timestep"]) == [50, 100, 150]
+    assert list(recorded["timestep"]) == [0, 50, 100, 100, 150]
 
 
 @pytest.mark.parametrize("error", [MemoryError, OSError, ValueError])
@@ -186,7 +186,7 @@ def test_a_failing_evaluation_is_left_out_and_training_is_unchanged(error):
 
         def step(self, action):
             np.random.rand()
-            if self.resets in (2, 3):
+            if self.resets in (3, 4):
                 raise error("broken")
             return super().step(action)
 
@@ -194,7 +194,7 @@ def test_a_failing_evaluation_is_left_out_and_training_is_unchanged(error):
     callback = ForgettingCallback(Failing(cartpole()), eval_freq=20, n_eval_episodes=1)
     with pytest.warns(RuntimeWarning, match="timestep 40 failed") as warned:
         assert fingerprint(small().learn(80, callback)) == expected
-    assert list(callback.history.evaluations["timestep"]) == [20, 80]
+    assert list(callback.history.evaluations["timestep"]) == [0, 20, 80]
     assert [f"forgetting: {note}" for note in callback.history.info.notes] == [
         str(warning.message) for warning in warned if warning.category is RuntimeWarning
     ]
@@ -218,7 +218,7 @@ def test_evaluations_go_on_when_nothing_can_be_written(mishap, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert list(callback.history.evaluations["timestep"]) == [50, 100, 150]
+    assert list(callback.history.evaluations["timestep"]) == [0, 50, 100, 150]
     assert callback.history.info.notes
 
 
@@ -233,9 +233,9 @@ def test_a_finished_callback_frees_its_model_at_once_and_can_be_pickled(tmp_path
     finally:
         gc.enable()
     copied = pickle.loads(pickle.dumps(callback))
-    assert list(copied.history.evaluations["timestep"]) == [50]
+    assert list(copied.history.evaluations["timestep"]) == [0, 50]
     small().learn(100, copied)
-    assert list(copied.history.evaluations["timestep"]) == [50, 100]
+    assert list(copied.history.evaluations["timestep"]) == [0, 50, 100]
 
 
 def fixed_player(env, action):
@@ -253,7 +253,7 @@ def test_an_atari_id_is_the_game_with_its_own_rewards():
     assert max(rewards) > 1
     callback = ForgettingCallback(name, eval_freq=2, n_eval_episodes=1, max_episode_steps=150)
     fixed_player(game, fire).learn(2, callback)
-    assert list(callback.history.evaluations["return"]) == [sum(rewards)]
+    assert list(callback.history.evaluations["return"]) == [sum(rewards)] * 2
     with pytest.raises(ValueError, match="also in Atari"):
         fixed_player(make_atari_env(name), fire).learn(2, callback)
 
@@ -266,7 +266,7 @@ def test_each_atari_evaluation_is_a_new_game_with_the_unclipped_score():
     score = sum(envs[0].get_attr("rewards")[0])
     assert score > sum(rewards) > 0
     callback = ForgettingCallback(envs[1], eval_freq=2, n_eval_episodes=1, max_episode_steps=150)
-    fixed_player(envs[2], 1).learn(6, callback)
+    fixed_player(envs[2], 1).learn(4, callback)
     assert list(callback.history.evaluations["return"]) == [score] * 3
 
 
@@ -274,7 +274,7 @@ def test_a_cut_episode_behind_a_vecmonitor_has_the_score_so_far():
     scaled = VecNormalize(VecMonitor(DummyVecEnv([cartpole])), norm_obs=False)
     callback = ForgettingCallback(scaled, eval_freq=5, n_eval_episodes=1, max_episode_steps=7)
     steered(True, None, VecNormalize(make_vec_env(cartpole), norm_obs=False)).learn(5, callback)
-    assert list(callback.history.evaluations["return"]) == [7]
+    assert list(callback.history.evaluations["return"]) == [7, 7]
 
 
 class UsesGlobalRng(Noise):
@@ -303,14 +303,14 @@ def test_training_is_unchanged(make_model):
     eval_env = make_vec_env(lambda: UsesGlobalRng(kind, isinstance(model, SAC)), 2, seed=0)
     callback = ForgettingCallback(eval_env, eval_freq=32, random_first_action=True)
     assert fingerprint(model.learn(64, callback=callback)) == expected
-    assert list(callback.history.evaluations["timestep"]) == [32, 64]
+    assert list(callback.history.evaluations["timestep"]) == [0, 32, 64]
 
 
 def test_an_endless_episode_is_cut():
     endless = gymnasium.make("MountainCar-v0", max_episode_steps=-1)
     callback = ForgettingCallback(endless, eval_freq=10, n_eval_episodes=1, max_episode_steps=30)
     small(env="MountainCar-v0").learn(10, callback=callback)
-    assert list(callback.history.evaluations["return"]) == [-30]
+    assert list(callback.history.evaluations["return"]) == [-30, -30]
 
 
 def test_environments_that_cannot_work():
@@ -335,4 +335,4 @@ def test_a_monitored_environment_gives_the_score_before_reward_wrappers():
     eval_env = make_vec_env("CartPole-v1", 2, wrapper_class=scaled)
     callback = ForgettingCallback(eval_env, eval_freq=40, n_eval_episodes=3)
     model = small().learn(40, callback=callback)
-    assert list(callback.history.evaluations["return"]) == [plain_returns(model, 3)]
+    assert callback.history.evaluations["return"][-1] == plain_returns(model, 3)

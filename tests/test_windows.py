@@ -29,8 +29,8 @@ def test_windows_go_on_across_calls_of_learn(piece, tmp_path):
     model = small(tensorboard_log=tmp_path, **SETTINGS)
     for _ in range(490 // piece):
         model.learn(piece, callback=pieces, reset_num_timesteps=False)
-    expected = whole.history
-    for history in (pieces.history, read_record(tmp_path / "DQN_0")):
+    expected = whole.history.since(0)
+    for history in (pieces.history.since(0), read_record(tmp_path / "DQN_0").since(0)):
         assert list(history.windows["timestep"]) == [200, 400, 490]
         assert list(history.updates["update"]) == list(range(1, 236))
         for name in ("updates", "tail", "mean", "max", "q"):
@@ -47,14 +47,14 @@ def test_a_rollout_that_ends_a_piece_is_drawn_once(tmp_path):
     for _ in range(3):
         model.learn(16, callback=callback, reset_num_timesteps=False)
     assert sorted(curve(tmp_path / "PPO_0", "interference/tail")) == [16, 32, 48]
-    assert list(callback.history.windows["timestep"]) == [16, 32, 48]
+    assert list(callback.history.windows["timestep"]) == [0, 16, 32, 48]
 
 
 def test_the_last_point_covers_a_whole_window(tmp_path):
     callback = exact()
     small(tensorboard_log=tmp_path, **SETTINGS).learn(404, callback=callback)
     history, harm = callback.history, harm_between(callback.history, 204, 404)
-    assert list(history.windows["updates"]) == [90, 100, 100]
+    assert list(history.windows["updates"]) == [0, 90, 100, 100]
     assert history.windows["tail"][-1] == pytest.approx(tail(harm))
     assert history.windows["mean"][-1] == pytest.approx(harm.mean())
     assert curve(tmp_path / "DQN_1", "interference/tail")[404] == pytest.approx(tail(harm))
@@ -72,12 +72,12 @@ def test_the_last_return_is_not_that_of_one_episode():
 def test_a_short_first_window_joins_the_next():
     callback = exact()
     small(**SETTINGS, learning_starts=190).learn(600, callback=callback)
-    assert list(callback.history.windows["timestep"]) == [400, 600]
-    assert list(callback.history.windows["updates"]) == [105, 100]
+    assert list(callback.history.windows["timestep"]) == [0, 400, 600]
+    assert list(callback.history.windows["updates"]) == [0, 105, 100]
 
 
 def test_a_run_that_counts_from_zero_again_keeps_the_last_point_of_the_one_before():
     callback = exact()
     small(**SETTINGS).learn(260, callback=callback).learn(200, callback=callback)
-    assert list(callback.history.windows["timestep"]) == [200, 260, 200]
-    assert list(callback.history.windows["updates"]) == [90, 100, 90]
+    assert list(callback.history.windows["timestep"]) == [0, 200, 260, 200]
+    assert list(callback.history.windows["updates"]) == [0, 90, 100, 90]

@@ -22,6 +22,7 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
     VecVideoRecorder,
 )
+from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 _NOT_SETUP = {"device", "env", "policy", "policy_kwargs", "tensorboard_log", "verbose"}
@@ -117,6 +118,28 @@ def exploration_reset(model: Any) -> tuple[float, float] | None:
         return None
     before, after = float(model.exploration_rate), float(model.exploration_schedule(1.0))
     return (before, after) if after > before + 0.25 else None
+
+
+def learning_rate(model: Any) -> float:
+    """That of the last update. Calling the schedule might change the run."""
+    optimizer = getattr(model, "actor", model.policy).optimizer
+    return float(min(group["lr"] for group in optimizer.param_groups))
+
+
+def is_pretrained(model: Any) -> bool:
+    """Whether it has taken updates, or the layer that acts is not as SB3 makes it."""
+    policy = model.policy
+    parts = (getattr(policy, name, None) for name in ("action_net", "actor", "q_net"))
+    acting = next((part for part in parts if part is not None), policy)
+    heads = [
+        part for part in getattr(acting, "mu", acting).modules() if isinstance(part, nn.Linear)
+    ]
+    if model._n_updates or not heads:
+        return bool(model._n_updates)
+    if getattr(policy, "ortho_init", False):
+        return heads[-1].bias is not None and bool(heads[-1].bias.any())
+    torchs_limit = 1.001 * heads[-1].in_features ** -0.5
+    return bool(heads[-1].weight.abs().max() > torchs_limit)
 
 
 def planned_end(model: Any) -> float:

@@ -23,8 +23,7 @@ Batches: TypeAlias = Sequence[tuple[Batch, torch.Tensor]]
 
 DORMANT_BELOW = 0.025
 SRANK_SHARE = 0.99
-_UPDATES_PER_CHURN_SAMPLE = 32
-_MAX_CHURN_SAMPLES = 4
+RARE_SHARE = 0.01
 
 
 def dormant_share(activity: torch.Tensor) -> float:
@@ -68,6 +67,23 @@ def error_split(errors: torch.Tensor, probe: Probe) -> dict[str, float]:
     }
 
 
+def error_sizes(errors: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+    """The median size of weighted TD errors, and the root mean square of the largest 1%.
+
+    >>> error_sizes(np.array([1.0, -30.0, 2.0]), np.array([0.9, 0.01, 0.09]))
+    {'td_error/median': 1.0, 'td_error/rare': 30.0}
+    """
+    if not np.isfinite(errors).all():
+        return {}
+    order = np.argsort(-np.abs(errors))
+    sizes, shares = np.abs(errors)[order], np.cumsum(weights[order]) / weights.sum()
+    among_rare = np.diff(shares.clip(max=RARE_SHARE), prepend=0) / RARE_SHARE
+    return {
+        "td_error/median": float(sizes[np.searchsorted(shares, 0.5)]),
+        "td_error/rare": math.sqrt(among_rare @ np.square(sizes)),
+    }
+
+
 class Companions:
     """Loads saved weights into the private copy, and looks inside it."""
 
@@ -102,8 +118,8 @@ class Companions:
         return {"q_low": min(0.0, float(low)), "q_high": max(0.0, float(high))}
 
     def network_signals(self, updates: int, batches: Batches) -> dict[str, float]:
-        """Policy churn over a few of the saved updates; dormancy and rank after the last."""
-        signals = self._churn(updates, batches)
+        """Sizes, dormancy and rank after the last of the saved updates."""
+        signals = {}
         self._replica.state.copy_(self._snapshots.after.bytes[updates - 1])
         seen = _Activity(self._layers, self._heads)
         for batch, weights in batches:
@@ -116,7 +132,7 @@ class Companions:
         for layer, activity in seen.activity.items():
             signals[f"dormant/{layer}"] = dormant_share(activity)
         if seen.features:
-            by_head = [ranks(_gram(torch.cat(parts))) for parts in seen.features.values()]
+            by_head = [ranks(gram_of(torch.cat(parts))) for parts in seen.features.values()]
             signals["srank"], signals["effective_rank"] = np.mean(by_head, axis=0)
         return signals
 
@@ -144,25 +160,6 @@ class Companions:
         steps = [after[number][place] - replica.tensors[number] for number in self._trained]
         gradient, step = (torch.cat([t.flatten() for t in part]) for part in (gradients, steps))
         return float(gradient @ step), float(gradient @ step / gradient.norm() / step.norm())
-
-    def _churn(self, updates: int, batches: Batches) -> dict[str, float]:
-        count = min(math.ceil(updates / _UPDATES_PER_CHURN_SAMPLE), _MAX_CHURN_SAMPLES)
-        changed = 0.0
-        for place in ((2 * sample + 1) * updates // (2 * count) for sample in range(count)):
-            for batch, weights in batches:
-                before = self._greedy(self._snapshots.start_of(place), batch)
-                if before is None:
-                    return {}
-                after = self._greedy(self._snapshots.after.bytes[place], batch)
-                if after is None:
-                    return {}
-                differs = (before != after).reshape(len(weights), -1).any(dim=1)
-                changed += float(weights @ differs.to(weights))
-        return {"policy_churn": changed / count}
-
-    def _greedy(self, state: torch.Tensor, batch: Batch) -> torch.Tensor | None:
-        self._replica.state.copy_(state)
-        return self._learner.greedy_actions(self._replica.module, batch)
 
 
 class _Activity:
@@ -205,7 +202,7 @@ class _Activity:
         return result
 
 
-def _gram(features: torch.Tensor) -> torch.Tensor:
+def gram_of(features: torch.Tensor) -> torch.Tensor:
     """The smaller of the two, in float64."""
     features = features.cpu().double()
     return features.T @ features if len(features) > features.shape[1] else features @ features.T

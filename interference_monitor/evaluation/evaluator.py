@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from interference_monitor.evaluation.actor import ActorSignals
 from interference_monitor.evaluation.blocks import partition
 from interference_monitor.evaluation.changes import Measurements, measurements_from
-from interference_monitor.evaluation.companions import Companions, error_split
+from interference_monitor.evaluation.companions import Companions, error_sizes, error_split
 from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import snapshot_bytes, snapshots_for
@@ -62,7 +63,10 @@ class Evaluator:
         length = budget.queue_length(settings, example.nbytes, snapshot_bytes(network, target))
         self.snapshots = snapshots_for(network, target, length)
         batch = Batch.of(example[np.zeros(2, dtype=int)], learner.gamma, self._like)
-        self._isolation = Isolation(learner, network, target, batch)
+        self.actor = ActorSignals(learner, network, self.snapshots) if settings.companions else None
+        actor = self.actor.replica if self.actor else None
+        self._replicas = [network, target, *([actor] if actor and actor is not network else [])]
+        self._isolation = Isolation(learner, network, target, actor, batch)
         self._trace = partial(
             trace, partial(learner.forward, network.module, batch), network.tensors
         )
@@ -74,11 +78,11 @@ class Evaluator:
             self.sizes = self._sizes(batch, example.nbytes)
 
     def is_outdated(self) -> bool:
-        return self._network.is_outdated() or self._target.is_outdated()
+        return any(replica.is_outdated() for replica in self._replicas)
 
     def has_finite_weights(self) -> bool:
         """The live ones that are trained."""
-        live = (*self._network.live_tensors(), *self._target.live_tensors())
+        live = (tensor for replica in self._replicas for tensor in replica.live_tensors())
         sums = [t.detach().sum(dtype=torch.float32) for t in live if t.requires_grad]
         return not sums or bool(torch.stack(sums).isfinite().all())
 
@@ -92,6 +96,15 @@ class Evaluator:
         self._isolation.seed(noise_seed)
         late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
         return Saved(updates, *self.snapshots.finish(len(updates), late_tensors))
+
+    def measure_now(self, update: Update, probe: Probe) -> Measurements:
+        """The live weights, as an update that changes nothing. No snapshot may be waiting."""
+        self.snapshots.save_start(0)
+        self.snapshots.save_end(0)
+        with self._isolation.passes():
+            values, frozen, _ = self._evaluate(self.load([update], noise_seed=0), probe.transitions)
+            errors = self._learner.errors(values, frozen)
+        return measurements_from([update], probe, errors, values, {})[0]
 
     def score(self, saved: Saved, transitions: Transitions) -> Scores:
         """TD errors and changes of value around the middle of the saved updates."""
@@ -180,8 +193,9 @@ class Evaluator:
         count, last, companions = len(saved.updates), saved.updates[-1], self._companions
         batches = self._weighted_batches(probe, last)
         signals = error_split(errors, probe) | companions.network_signals(count, batches)
-        if not errors[-1].isfinite().all():
-            signals.pop("policy_churn", None)  # The argmax of NaN never changes.
+        signals |= error_sizes(errors[-1].mean(dim=1).numpy(), probe.weights[:, 0].numpy())
+        if self.actor and errors[-1].isfinite().all():  # The argmax of NaN never changes.
+            signals |= self.actor.take(count, batches)
         target = self._target_of(saved, count - 1)
         signals |= self._learner.signals(target)
         if probe.reservoir is not None:  # Another task's rewards would say nothing of this Q.

@@ -35,7 +35,14 @@ _SHARED = (
 class Isolation:
     """Runs the copies once, to see what their passes need and to refuse those that leak."""
 
-    def __init__(self, learner: Learner, network: Replica, target: Replica, batch: Batch) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        network: Replica,
+        target: Replica,
+        actor: Replica | None,
+        batch: Batch,
+    ) -> None:
         self._device, self._noise = network.device, OwnNoise()
 
         def values() -> torch.Tensor:
@@ -43,11 +50,13 @@ class Isolation:
 
         def targets_and_actions() -> None:
             learner.freeze(target.module, batch)
-            learner.greedy_actions(network.module, batch)
+            if actor:
+                learner.greedy_actions(actor.module, batch)
+                learner.randomness(actor.module, batch)
 
         self._calls_compiled_code = True  # until the inspection has said otherwise
         with self.passes(), self.own_noise():
-            live = [*network.live_tensors(), *target.live_tensors()]
+            live = [t for part in (network, target, actor) if part for t in part.live_tensors()]
             self._calls_compiled_code = _inspect([values, targets_and_actions], live)
             with self.without_noise():
                 is_steady = torch.allclose(values(), values(), 1e-4, 1e-6, equal_nan=True)

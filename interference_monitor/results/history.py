@@ -1,5 +1,6 @@
 """What was measured, in memory."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain
@@ -10,6 +11,7 @@ import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
+from interference_monitor.results.episodes import Group
 from interference_monitor.results.iterations import iteration_table
 
 Table: TypeAlias = dict[str, np.ndarray]
@@ -43,6 +45,8 @@ class RunInfo:
     """What was seen that no table holds, such as bad data: the first of each kind."""
     raised: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The findings that were raised during training, by kind, with `timestep` and `evidence`."""
+    was_pretrained: bool | None = None
+    """Whether the policy had been trained before timestep 0. None if that is not known."""
     monitor_seconds: float = 0.0
     total_seconds: float = 0.0
 
@@ -69,6 +73,7 @@ class History:
         self._packed = bytearray()
         self._windows: list[dict[str, float]] = []
         self._evaluations: list[dict[str, float]] = []
+        self._episodes: list[Group] = []
         self.worst_updates: list[dict[str, Any]] = []
         """The most harmful updates, worst first and at most one from each window."""
 
@@ -125,6 +130,12 @@ class History:
         """A row per evaluation of the greedy policy, if this is a history of forgetting."""
         return _table(self._evaluations, ("timestep", "return", "stderr/return", "forgetting"))
 
+    @property
+    def episodes(self) -> dict[str, np.ndarray]:
+        """A row per small group of training episodes, with the mean and deviation of returns."""
+        columns = np.reshape(self._episodes, (-1, len(Group._fields))).T
+        return dict(zip(Group._fields, columns, strict=True))
+
     def since(self, timestep: int) -> "History":
         """The updates, windows and evaluations after `timestep`, to summarise a run's late part."""
         packed = self.packed_updates()
@@ -136,6 +147,7 @@ class History:
             [row for row in table if row["timestep"] > timestep]
             for table in (self._windows, self._evaluations, self.worst_updates)
         )
+        late._episodes = [group for group in self._episodes if group.timestep > timestep]
         return late
 
     def packed_updates(self) -> np.ndarray:
@@ -164,6 +176,9 @@ class History:
         self._windows.append(columns)
         candidates = [*self._earlier_worst, worst] if worst else self._earlier_worst
         self.worst_updates = nlargest(WORST_UPDATES, candidates, key=itemgetter("interference"))
+
+    def add_episodes(self, groups: Iterable[Group]) -> None:
+        self._episodes += groups
 
     def add_evaluation(self, columns: dict[str, float]) -> None:
         self._evaluations.append(columns)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from interference_monitor.results.episodes import Group
 from interference_monitor.results.history import History, RunInfo, packed_type
 from interference_monitor.results.windows import Window
 
@@ -41,6 +42,7 @@ class RecordWriter:
     def write_window(self, window: Window, info: RunInfo) -> None:
         entry: dict[str, Any] = {"updates": base64.b64encode(window.packed).decode()}
         entry |= {"window": _to_json(window.columns), "worst": window.worst_in_words}
+        entry |= {"episodes": window.episodes}
         self._append(
             entry | ({} if window.replaces is None else {"replaces": window.replaces}), info
         )
@@ -171,6 +173,7 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
             worst["update"] += earlier.updates
         if "window" in entry:
             history.add_window(_from_json(entry["window"]), worst, entry.get("replaces"))
+        history.add_episodes(Group(*group) for group in entry.get("episodes", ()))
         if "evaluation" in entry:
             history.add_evaluation(_from_json(entry["evaluation"]))
     history.info = replace(
@@ -180,6 +183,9 @@ def _extend(history: History, earlier: RunInfo, entries: list[dict[str, Any]]) -
         longest_iteration=max(earlier.longest_iteration, info.longest_iteration),
         incidents=info.incidents | earlier.incidents,
         raised=info.raised | earlier.raised,
+        was_pretrained=earlier.was_pretrained
+        if info.was_pretrained is None
+        else info.was_pretrained,
         diverged=earlier.diverged or info.diverged,
         **{name: getattr(earlier, name) + getattr(info, name) for name in _COUNTS},
     )

@@ -11,6 +11,7 @@ import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements, WorstUpdate
 from interference_monitor.results.curves import RecentErrors, curves_of
+from interference_monitor.results.episodes import Group, grouped
 from interference_monitor.results.history import History, pack
 
 Axis: TypeAlias = Literal["timestep", "update"]
@@ -34,6 +35,8 @@ class Window:
     worst_in_words: dict[str, Any] | None
     replaces: int | None
     """The step of an earlier preview of the same window."""
+    episodes: Sequence[Group] = ()
+    """Those that no earlier `Window` held."""
 
 
 class _Contents(NamedTuple):
@@ -79,6 +82,8 @@ class Windows:
     def _start_afresh(self) -> None:
         self._open, self._previous = _Contents([], []), _Contents([], [])
         self._unwritten: list[np.ndarray] = []
+        self._unwritten_returns: list[tuple[int, float]] = []
+        self._groups = 0
         self._previous_end: int | None = None
         self._previewed_at: int | None = None
         self._is_drawn = False
@@ -111,6 +116,14 @@ class Windows:
 
     def add_return(self, step: int, episode_return: float) -> None:
         self._open.returns.append((step, episode_return))
+        self._unwritten_returns.append((step, episode_return))
+
+    def add_start(self, step: int, measured: Measurements) -> Window:
+        """A point from before the first update."""
+        columns: dict[str, float] = {"timestep": step, "updates": 0, "nonfinite": 0}
+        columns |= {"squared_td_error": measured.squared_error[0, 0], "q": measured.value[0, 0]}
+        self._history.add_window(columns, None)
+        return Window(columns, b"", None, None, None)
 
     def close(self) -> Window | None:
         """The open window, if it has measured updates that no drawn preview has shown."""
@@ -154,7 +167,10 @@ class Windows:
         in_words = worst.describe(blocks) if worst else None
         self._history.add_window(columns, in_words, self._previewed_at)
         packed, self._unwritten = b"".join(part.tobytes() for part in self._unwritten), []
-        return Window(columns, packed, worst, in_words, self._previewed_at)
+        episodes, self._unwritten_returns = grouped(self._unwritten_returns, self._groups), []
+        self._groups += len(episodes)
+        self._history.add_episodes(episodes)
+        return Window(columns, packed, worst, in_words, self._previewed_at, episodes)
 
     def _signals(self, parts: Sequence[Measurements]) -> dict[str, float]:
         signals = {}

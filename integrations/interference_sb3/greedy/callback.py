@@ -25,7 +25,7 @@ def history_of(model: Any) -> History | None:
 
 
 class ForgettingCallback(BaseCallback):
-    """Evaluates the greedy policy at regular timesteps, on any SB3 model, and changes nothing.
+    """Evaluates the greedy policy at the start and at regular timesteps, and changes nothing.
 
     Every evaluation starts from the same states, so that luck does not read as forgetting.
 
@@ -100,6 +100,8 @@ class ForgettingCallback(BaseCallback):
             if is_new and model.num_timesteps:
                 self._resume(folder)
             self._log.start(folder, writer, LoggerOutputs(model.logger, writer))
+        if model.num_timesteps not in self.history.evaluations["timestep"][-1:]:
+            self._evaluate(model.num_timesteps)
 
     def _on_step(self) -> bool:
         if mark := self._episodes.due(self.model):
@@ -127,9 +129,12 @@ class ForgettingCallback(BaseCallback):
     def _evaluate_if_due(self, timestep: int) -> None:
         if timestep < self._due:
             return
-        model: Any = self.model
         timestep -= timestep % self._period
         self._due = timestep + self._period
+        self._evaluate(timestep)
+
+    def _evaluate(self, timestep: int) -> None:
+        model: Any = self.model
         gamma = model.gamma if self._discounted else 1.0
         with self._training_goes_on(f"The evaluation at timestep {timestep:,}"):
             # The user's environment may draw from the global generators.

@@ -49,7 +49,7 @@ def compare(
     )
     checkpoint = _BestCheckpoint(setup.greedy, period)
     setup.learn(task.timesteps, configure(str(folder), ["tensorboard"]), checkpoint)
-    figures = curve_figures(setup.greedy.history.evaluations["return"])
+    figures = curve_figures(setup.greedy.history.since(0).evaluations["return"])
     figures["final_return"] = _fresh_return(setup.model, task)
     if arm != "steady":
         checkpoint.restore()
@@ -127,7 +127,7 @@ class _BestCheckpoint(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
-        returns = self._greedy.history.evaluations["return"]
+        returns = self._greedy.history.since(0).evaluations["return"]
         if len(returns) and returns[-1] > self._best:
             self._best, self._weights = returns[-1], copy.deepcopy(self.model.policy.state_dict())
             statistics: Any = getattr(self.model.get_vec_normalize_env(), "obs_rms", None)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from interference_monitor import Learner, Normaliser, StepHooks, Steppable, Watch
+from interference_sb3 import internals
 from interference_sb3.monitoring.normalisation import NormalisationTracker
 
 
@@ -32,6 +33,12 @@ class ModelLearner(Learner):
 
     def normaliser(self) -> Normaliser | None:
         return None if self._normalisation is None else self._normalisation.current()
+
+    def signals(self, target: Any) -> dict[str, float]:
+        signals = {"learning_rate": internals.learning_rate(self.model)}
+        if hasattr(self.model, "exploration_rate"):
+            signals["exploration"] = float(self.model.exploration_rate)
+        return signals
 
     def iteration(self) -> Hashable:
         """A value that changes when the target does. By default it does for every update."""

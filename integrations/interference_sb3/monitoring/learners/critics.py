@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from interference_monitor import Batch, Outputs, StepHooks, Steppable, Watch, Workload
+from interference_monitor import Batch, Outputs, Randomness, StepHooks, Steppable, Watch, Workload
+from interference_sb3.monitoring.learners.actions import randomness_of
 from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
 
 _LEAST_ENTROPY = -3.0
@@ -18,7 +19,8 @@ class CriticLearner(ModelLearner):
 
     def __init__(self, model: Any, actor: nn.Module, critic: nn.Module, actor_share: float) -> None:
         super().__init__(model)
-        self.network = model.critic
+        self.network, self.actor = model.critic, model.actor
+        self.actor_period = getattr(model, "policy_delay", 1)
         self.target = nn.ModuleDict({"actor": actor, "critic": critic})
         self.workload = Workload(
             rows=(4.5 + 4 * actor_share) * model.batch_size,
@@ -34,6 +36,10 @@ class CriticLearner(ModelLearner):
     def forward(self, network: Any, batch: Batch) -> Outputs:
         outputs: Outputs = network(batch.observations, batch.actions)
         return outputs
+
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
+        actions: torch.Tensor = network(batch.observations)
+        return actions
 
     def further_hooks(self, watch: Watch) -> list[StepHooks]:
         # Only the actor's step moves a shared extractor, which would otherwise read a false zero.
@@ -79,7 +85,19 @@ class SACLearner(CriticLearner):
         return value - entropy_term
 
     def signals(self, target: Any) -> dict[str, float]:
-        return {"ent_coef": float(target.log_alpha.exp())}
+        return super().signals(target) | {"ent_coef": float(target.log_alpha.exp())}
+
+    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
+        try:
+            actions: torch.Tensor = network(batch.observations, deterministic=True)
+        except ValueError:
+            return None
+        return actions
+
+    def randomness(self, actor: Any, batch: Batch) -> Randomness | None:
+        if self.greedy_actions(actor, batch) is None:  # The pass fills `action_dist`.
+            return None
+        return randomness_of(actor.action_dist, torch.tanh)
 
     def reward_bonus(self, target: Any) -> tuple[float, float]:
         """Alpha times entropy. On [-1, 1] that is at most log 2 a dimension; SB3 aims for -1."""

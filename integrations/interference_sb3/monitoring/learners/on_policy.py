@@ -8,7 +8,8 @@ import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from interference_monitor import Batch, Outputs, Replica, Workload
+from interference_monitor import Batch, Outputs, Randomness, Replica, Workload
+from interference_sb3.monitoring.learners.actions import clipped, randomness_of
 from interference_sb3.monitoring.learners.base import ModelLearner
 
 _STEPS_BETWEEN_LOOKS = 500
@@ -22,7 +23,7 @@ class ValueLearner(ModelLearner):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.network = model.policy
+        self.network = self.actor = model.policy
         self._frozen = Replica(model.policy)
         self.target = self._frozen.module
         self._rollout = object()
@@ -42,11 +43,30 @@ class ValueLearner(ModelLearner):
         values: torch.Tensor = target.predict_values(batch.next_observations)
         return values.reshape(-1)
 
+    def distribution(self, network: Any, batch: Batch) -> Any:
+        """SB3's distribution of actions. None for a policy with masks, which are not kept."""
+        if not isinstance(network, ActorCriticPolicy):
+            return None
+        return network.get_distribution(batch.observations)
+
     def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
-        if isinstance(self.model.action_space, Box) or not isinstance(network, ActorCriticPolicy):
-            return None  # Continuous actions always change a little, and masks are not kept.
+        if (distribution := self._sound_distribution(network, batch)) is None:
+            return None
+        actions: torch.Tensor = distribution.mode()
+        if not isinstance(self.model.action_space, Box):
+            return actions.long()
+        return actions if network.squash_output else self._clip(actions)
+
+    def randomness(self, actor: Any, batch: Batch) -> Randomness | None:
+        scale = torch.tanh if actor.squash_output else self._clip
+        return randomness_of(self._sound_distribution(actor, batch), scale)
+
+    def _clip(self, actions: torch.Tensor) -> torch.Tensor:
+        return clipped(actions, self.model.action_space)
+
+    def _sound_distribution(self, network: Any, batch: Batch) -> Any:
         try:
-            return network._predict(batch.observations, deterministic=True)
+            return self.distribution(network, batch)
         except ValueError:  # torch's distributions refuse a diverged actor's NaN
             return None
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BaseModel
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -48,14 +47,6 @@ class RecurrentLearner(ValueLearner):
         )
         distribution: Distribution = network.get_distribution(*step)[0]
         return distribution
-
-    def greedy_actions(self, network: Any, batch: Batch) -> torch.Tensor | None:
-        if isinstance(self.model.action_space, Box):
-            return None
-        try:
-            return self.distribution(network, batch).mode()
-        except ValueError:  # torch's distributions refuse a diverged actor's NaN
-            return None
 
 
 def _values(policy: Any, observations: Any) -> torch.Tensor:
