@@ -23,6 +23,7 @@ class Progress:
     iteration_start: int = 0
     """The updates before this iteration."""
     longest_iteration: int = 0
+    was_resumed: bool = False
     target_moves_unmarked: bool = False
     monitor_seconds: float = 0.0
     training_seconds: float = 0.0

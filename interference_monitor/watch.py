@@ -49,8 +49,10 @@ class Watch:
         goes_on = x_axis == "update" or timestep >= run.progress.timestep
         run.windows.resume(x_axis, width, goes_on)
         self._run, self._progress = run, run.progress
+        if not run.history.info.td_error:
+            self._progress.was_resumed = x_axis == "timestep" and timestep > 0
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
-        self._began_at, self._first_window_ends = self._step, self._step + width
+        self._first_window_ends = self._step + width
         self._preview: Window | None = None
         self._outputs = Outputs(run.history, run.settings.name)
         self._learner: Learner | None = None
@@ -266,7 +268,7 @@ class Watch:
         """On a fixed set, the first window would come after the damage."""
         measured = evaluator.measure_now(first, self._run.chooser.draw_probe(None, None))
         # The step at which a run is resumed may have a point already.
-        step = max(self._began_at + 1, self._step - 1) if self._began_at else 0
+        step = self._step - 1 if self._progress.was_resumed else 0
         window = self._run.windows.add_start(step, measured)
         self._outputs.record_window(window)
         self._outputs.draw_window(window)

@@ -1,6 +1,7 @@
 """The actor's signals, the episodes and the first point of a fixed set, against plain ones."""
 
 import copy
+from itertools import pairwise
 
 import gymnasium
 import numpy as np
@@ -51,7 +52,7 @@ def test_an_on_policy_actor(kind):
         lambda *_: actions.append(greedy(model.policy, rows))
     )
     windows = model.learn(24, callback=callback) and callback.history.since(0).windows
-    moves = [distance(*pair, space) for pair in zip(actions, actions[1:], strict=False)]
+    moves = [distance(*pair, space) for pair in pairwise(actions)]
     assert max(moves) > 0
     np.testing.assert_allclose(windows["policy_churn"], moves, atol=1e-5)
     np.testing.assert_allclose(windows["actor/drift"][1:], moves[1:], atol=1e-5)
@@ -87,8 +88,10 @@ def test_the_churn_of_a_separate_actor_is_that_of_its_own_steps(algorithm):
     rows, model = random_transitions(Noise(continuous=True), 50), small(algorithm, env)
     actors = [copy.deepcopy(model.actor)]
     model.actor.optimizer.register_step_post_hook(
-        lambda *_: actors.append(copy.deepcopy(actors[0]))
-        or actors[-1].load_state_dict(model.actor.state_dict())
+        lambda *_: (
+            actors.append(copy.deepcopy(actors[0]))
+            or actors[-1].load_state_dict(model.actor.state_dict())
+        )
     )
     callback = InterferenceCallback.paper(eval_set=rows, window=100)
     windows = model.learn(40, callback=callback) and callback.history.windows

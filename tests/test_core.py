@@ -220,8 +220,10 @@ def test_an_update_asks_nothing_of_the_host(monkeypatch):
     monkeypatch.setattr(snapshots, "_SMALL_BYTES", 0)
     monitor, calls = InterferenceMonitor.paper(QLearner(mlp(), mlp()), eval_set=ROWS), []
     reads = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__float__", "__array__"}
+    with monitor.update():  # The set is measured before the first.
+        pass
     with HostReads():
-        for _ in range(100):
+        for _ in range(99):
             with monitor.update():
                 pass
         assert reads.isdisjoint(calls)

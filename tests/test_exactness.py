@@ -88,7 +88,9 @@ def test_iterations_windows_and_summary():
         ("squared_td_error", np.mean, np.array(reference.squared_errors)),
         ("q", np.mean, np.array(reference.mean_values)),
     ]:
-        assert_close(callback.history.windows[name], [statistic(values[rows]) for rows in inside])
+        assert_close(
+            callback.history.windows[name][1:], [statistic(values[rows]) for rows in inside]
+        )
 
     summary, trunk = callback.summary(), np.maximum(reference.changes["trunk"], 0)
     assert_close(summary.interference, tail(tails))

@@ -31,7 +31,7 @@ def test_fine_tuning(example, tmp_path):
 def test_comparing_policies(example, tmp_path):
     example("compare_policies", 400)
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
-    assert len(read_record(tmp_path / "OMLPolicy_1", "forgetting").evaluations["return"]) == 2
+    assert len(read_record(tmp_path / "OMLPolicy_1", "forgetting").evaluations["return"]) == 3
 
 
 def test_a_plain_loop(example, tmp_path):

@@ -94,6 +94,7 @@ def test_csv(root, tmp_path):
     tails = [float(row["tail"]) for row in first if row["tail"]]
     assert tails == list(read_record(root / "DQN_1").windows["tail"])
     assert [int(row["timestep"]) for row in first if row["greedy/return"]] == [
+        0,
         75,
         150,
         225,

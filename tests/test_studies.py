@@ -251,8 +251,8 @@ def test_the_default_trial_scores_what_a_plain_run_measures(study):
     late = updates["timestep"] > 400
     iterations = updates["timestep"][late] // 200
     tails = [measures.tail_mean(updates["interference"][late][iterations == k]) for k in (2, 3, 4)]
-    expected = {"return": returns[4:].mean(), "interference": max(tails)}
-    expected["forgetting"] = max(returns[:k].max() - returns[k] for k in range(4, 8))
+    expected = {"return": returns[5:].mean(), "interference": max(tails)}
+    expected["forgetting"] = max(returns[:k].max() - returns[k] for k in range(5, 9))
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
     assert row["default/squared_td_error"] not in ("", row["squared_td_error"])
     assert read_record(next(study.out.glob("runs/*/seed-3"))).info.updates == 700

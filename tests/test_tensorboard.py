@@ -43,8 +43,9 @@ def test_tags_and_values(tmp_path):
     assert overhead.sub("", written) == overhead.sub("", str(callback.summary()))
     for name in CURVES:
         points = curve(folder, f"interference/{name}")
-        assert list(points) == list(range(100, 1_001, 100))
-        np.testing.assert_allclose(list(points.values()), windows[name], rtol=1e-6)
+        first = name not in ("q", "squared_td_error")  # Only these precede the first update.
+        assert list(points) == list(range(100 * first, 1_001, 100))
+        np.testing.assert_allclose(list(points.values()), windows[name][first:], rtol=1e-6)
 
     updates = callback.history.updates
     assert max(curve(folder, "interference/max").values()) == np.float32(
