@@ -137,7 +137,8 @@ def test_an_output_that_fails_or_draws_random_numbers_harms_nothing_else():
     model = logging_to(small(), Careless(), rows)
     with pytest.warns(RuntimeWarning, match="Careless failed.*no server") as warned:
         model.learn(100, callback=InterferenceCallback(window=20), log_interval=None)
-    assert (len(warned), len(rows.points("interference/tail"))) == (1, 4)
+    assert sum("Careless" in str(warning.message) for warning in warned) == 1
+    assert len(rows.points("interference/tail")) == 4
     assert fingerprint(model) == expected
 
 

@@ -1,6 +1,7 @@
 """What a history says about a run."""
 
 from interference_monitor.diagnosis.findings import LIVE_KINDS, Finding
+from interference_monitor.diagnosis.runs import plot
 from interference_monitor.diagnosis.summary import Summary, summarise
 
-__all__ = ["LIVE_KINDS", "Finding", "Summary", "summarise"]
+__all__ = ["LIVE_KINDS", "Finding", "Summary", "plot", "summarise"]

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from interference_monitor.diagnosis.summary import Summary, summarise
 from interference_monitor.results.history import History, Table, latest_branch
 from interference_monitor.results.record import find_records, read_record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
 
 _MATCHED_SHARE = 0.2
 _SHOWN = 40  # characters of a setting in a label
@@ -38,9 +42,12 @@ class Run:
         return self.summary.info.notes + [went_back] * bool((np.diff(steps) <= 0).any())
 
     @property
+    def task(self) -> str:
+        return self.summary.info.setup.get("task", "")
+
+    @property
     def hides_its_task(self) -> bool:
-        task = self.summary.info.setup.get("task")
-        return not task or bool(_SPACE.match(task))
+        return not self.task or bool(_SPACE.match(self.task))
 
     @cached_property
     def span(self) -> tuple[int, int] | None:
@@ -80,6 +87,25 @@ class Group:
             return np.empty(0), np.empty((1, 0))
         steps = np.unique(np.concatenate([steps for steps, _ in curves]))
         return steps, np.array([np.interp(steps, *c, left=np.nan, right=np.nan) for c in curves])
+
+
+def plot(
+    history: History, greedy: History | None = None, figure: "Figure | SubFigure | None" = None
+) -> "Figure":
+    """Draw a run's return, interference, Q with its bounds, and layers, with the findings marked.
+
+    It needs the `report` extra.
+
+    :param greedy: the same run's history of forgetting, as for `summarise`.
+    :param figure: an empty figure or subfigure to draw in, such as `pyplot.figure()` for a window.
+    """
+    from interference_monitor.diagnosis import run_plot  # noqa: PLC0415 (matplotlib is optional)
+
+    evaluations = greedy.evaluations if greedy else None
+    drawn: Figure = run_plot.draw(
+        Run("", summarise(history, greedy), history.windows, evaluations), figure
+    )
+    return drawn
 
 
 def load_runs(roots: Sequence[Path]) -> tuple[list[Run], list[str]]:

@@ -82,8 +82,8 @@ _COMPANIONS = {
     ),
     "harmful_share": described(
         "The share of updates that raised the squared TD error on past transitions.",
-        "near 1.",
-        "one half, which is usual once a run has settled.",
+        "near 1 for long. Healthy PPO and A2C get there too, since they train on other targets.",
+        "one half, which is usual for DQN once it has settled.",
     ),
     "squared_td_error/terminal": described(
         "The mean squared TD error of the transitions that ended an episode.",

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from interference_monitor import BlockSpec, History, Run, Settings, Transitions, Watch, paper_recipe
-from interference_monitor.diagnosis import LIVE_KINDS, Summary
+from interference_monitor.diagnosis import LIVE_KINDS, Summary, plot
 from interference_sb3 import internals, layout
 from interference_sb3.greedy.callback import history_of
 from interference_sb3.monitoring.attachment import Attachment, Bookmark
 from interference_sb3.monitoring.learners import stock_class
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
 
 _NESTED = (
     "InterferenceCallback must see every step, so it cannot sit inside another callback such as "
@@ -118,6 +121,16 @@ class InterferenceCallback(BaseCallback):
     def summary(self) -> Summary:
         """The run in a few lines; print it."""
         return self._current_run().summary()
+
+    def plot(self, figure: "Figure | SubFigure | None" = None) -> "Figure":
+        """The return, interference, Q with its bounds, and layers, with the findings marked.
+
+        It needs the `report` extra.
+
+        :param figure: an empty one to draw in, such as `pyplot.figure()` for a window.
+        """
+        run = self._current_run()
+        return plot(run.history, run.greedy, figure)
 
     @contextmanager
     def offline(self, model: BaseAlgorithm) -> Iterator["InterferenceCallback"]:
