@@ -23,8 +23,12 @@ def in_float64(module):
     module = copy.deepcopy(module).cpu().double().eval()
     for layer in module.modules():
         if list(layer.parameters(recurse=False)):
-            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].double(), *inputs[1:]))
+            layer.register_forward_pre_hook(lambda _, inputs: tuple(map(_double, inputs)))
     return module
+
+
+def _double(value):
+    return tuple(map(_double, value)) if isinstance(value, tuple) else value.double()
 
 
 def tensors(observations):

@@ -320,7 +320,7 @@ def test_updates_with_no_transitions_are_not_measured():
 
 
 def test_the_core_loads_no_rl_library_and_no_plotting():
-    code = "import sys, interference_monitor; print(*sys.modules)"
+    code = "import sys; from interference_monitor import *; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "interference_monitor.monitor" in loaded
     assert not any(name in loaded for name in ("gymnasium", "stable_baselines3", "matplotlib"))
