@@ -35,7 +35,7 @@ def test_kept_transitions_are_what_the_environment_gave(algorithm, wrap):
 def test_buffer_rows_equal_the_hosts_samples(n_steps):
     env = VecNormalize(make_vec_env(Noise), clip_reward=0.4)
     model = small(DQN, env, n_steps=n_steps, buffer_size=70, gamma=0.9).learn(100)
-    reader, learner = BufferReader(model.replay_buffer, ReadingPosition()), learner_for(model)
+    reader, learner = BufferReader(model, ReadingPosition()), learner_for(model)
     numbers = np.arange(*reader.new_numbers(has_stored=False))
     assert list(numbers) == list(range(30, 100 - n_steps + 1))
     batch = Batch.of(learner.normaliser()(reader.fetch(numbers)), learner.gamma, torch.zeros(1))

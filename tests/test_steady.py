@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from environments import Noise
 from interference_monitor.learning import Normalised
 from interference_sb3 import InterferenceCallback, RehearsalCallback, copy_layers, steady
+from interference_sb3.steady.multi_step import sampling_several_steps
 from runs import (
     DenseExtractor,
     NoisyExtractor,
@@ -171,7 +172,8 @@ def test_dqns_update_is_autograds_on_the_documented_loss():
     network.zero_grad()
     model._sized_at = np.inf
     np.random.seed(0)
-    data = model.replay_buffer.sample(64)
+    with sampling_several_steps(model.replay_buffer, model.gamma):
+        data = model.replay_buffer.sample(64)
     with torch.no_grad():
         following = target(data.next_observations).amax(dim=1, keepdim=True)
         targets = data.rewards + data.discounts * (1 - data.dones) * following

@@ -184,9 +184,15 @@ def _is_raw(model: Any, switch: str, harmless: tuple[type, ...]) -> bool:
 
 
 def overrides(buffer: Any, method: str) -> bool:
-    """Whether a buffer's `method` is neither SB3's nor ours."""
+    """Whether a buffer's `method` is not one that SB3 wrote."""
     module = getattr(getattr(buffer, method), "__module__", None) or ""
-    return not module.startswith(("stable_baselines3.", "interference_sb3."))
+    return not module.startswith("stable_baselines3.")
+
+
+def target_steps(model: Any) -> int:
+    """The most steps of rewards that one of the model's targets spans."""
+    buffer = getattr(model, "replay_buffer", None)
+    return int(getattr(model, "target_steps", getattr(buffer, "n_steps", 1)))
 
 
 def own_way_of_reading(buffer: Any) -> str | None:

@@ -138,10 +138,12 @@ def _notes(model: Any, run: Run, is_first: bool) -> Iterator[str]:
     if type(model).train is not stock.train:
         yield f"{type(model).__name__} has its own train(); the TD error is {stock.__name__}'s."
     buffer = getattr(model, "replay_buffer", None)
-    n_steps, eval_set = getattr(buffer, "n_steps", 1), run.settings.fixed_transitions
+    n_steps, eval_set = internals.target_steps(model), run.settings.fixed_transitions
     if eval_set is not None:
         if n_steps > 1 and eval_set.steps is None:
             yield f"Training uses {n_steps}-step returns, but `eval_set` has single steps."
+        elif n_steps == 1 and eval_set.steps is not None:
+            yield "`eval_set` has returns over several steps, but training uses single ones."
         return
     if is_recurrent(model) and (length := sequence_length(model)) < trained_length(model):
         yield f"The observations are large, so the LSTM is unrolled for up to {length} steps only."

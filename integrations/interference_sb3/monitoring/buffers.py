@@ -25,7 +25,8 @@ class ReadingPosition:
 class BufferReader:
     """Refuses a buffer whose arrays may not hold what the model trains on."""
 
-    def __init__(self, buffer: Any, position: ReadingPosition) -> None:
+    def __init__(self, model: Any, position: ReadingPosition) -> None:
+        buffer = model.replay_buffer
         if not isinstance(buffer, ReplayBuffer):
             raise ValueError(
                 f"The replay buffer, a {type(buffer).__name__}, cannot be read. "
@@ -37,7 +38,7 @@ class BufferReader:
                 f"the model trains on. {_FIX}"
             )
         self.buffer: Any = buffer
-        self._position, self._steps = position, getattr(buffer, "n_steps", 1)
+        self._position, self._steps = position, internals.target_steps(model)
         # With both methods its own, nothing ties a subclass to its parent's arrays.
         self.needs_checking = all(internals.overrides(buffer, name) for name in ("add", "sample"))
         if buffer.buffer_size < self._steps + buffer.optimize_memory_usage:

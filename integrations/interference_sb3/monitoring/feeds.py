@@ -67,7 +67,7 @@ class ReplayFeed(Feed):
     def __init__(self, model: Any, watch: Watch, position: ReadingPosition) -> None:
         super().__init__(model, watch)
         self._position = position
-        self._reader = BufferReader(model.replay_buffer, position)
+        self._reader = BufferReader(model, position)
         self._steps_to_read = 0
         self._is_storing = False
         self._expected: Any = None
@@ -97,7 +97,7 @@ class ReplayFeed(Feed):
         if not self._watch.is_measuring:
             return
         if self._model.replay_buffer is not self._reader.buffer:
-            self._reader = BufferReader(self._model.replay_buffer, self._position)
+            self._reader = BufferReader(self._model, self._position)
             self._expected = None
             self.start()
         if self._expected is not None:

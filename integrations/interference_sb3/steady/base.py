@@ -1,5 +1,6 @@
 """What all steady algorithms share: the choice of remedies, and the three that all of them use."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Collection
 from typing import Any, ClassVar, TypeVar
@@ -46,7 +47,7 @@ class Steady(BaseAlgorithm):
         """The root mean square of the values that the heads must output."""
         self._rounds = 0
         """Calls of `train()` since the run began, or since somebody edited the weights."""
-        self._is_learning = False
+        self._is_learning = self._is_training = False
         self._looked_at: int | None = None
         super().__init__(*args, **kwargs)
 
@@ -85,8 +86,12 @@ class Steady(BaseAlgorithm):
         if self._average is not None and self._average.is_at_rest:
             self._follow_edits()
         self._prepare_updates()
-        with heads_apart(self._value_optimizer, self._heads):
-            super().train(*args, **kwargs)  # type: ignore[misc]
+        self._is_training = True
+        try:
+            with heads_apart(self._value_optimizer, self._heads):
+                super().train(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._is_training = False
         self._rounds += 1
         if self._average is not None:
             self._average.update(self._rounds)
@@ -159,6 +164,14 @@ class Steady(BaseAlgorithm):
         self._heads = [linear[-1] for linear in layers if linear]
 
     def _update_learning_rate(self, optimizers: Any) -> None:
+        # Every `train()` begins with this, also a subclass's that never calls ours.
+        if self.remedies and not self._is_training:
+            warnings.warn(
+                f"{type(self).__name__}.train() does not call the steady class's, so of the "
+                "remedies only LayerNorm is at work, and alone it can harm. Call "
+                "`super().train()`, or subclass SB3's class.",
+                stacklevel=1,
+            )
         super()._update_learning_rate(optimizers)
         self.head_rate.apply(self._value_optimizer, self.value_size)
 
@@ -215,7 +228,8 @@ class Steady(BaseAlgorithm):
         return modules + [self._name_of_average] * ("averaging" in self.remedies), tensors
 
     def _excluded_save_params(self) -> list[str]:
-        links = ["_average", "_averaged_policy", "_heads", "_is_learning", "_looked_at"]
+        links = ["_average", "_averaged_policy", "_heads", "_looked_at"]
+        links += ["_is_learning", "_is_training"]
         return [*super()._excluded_save_params(), *links]
 
 

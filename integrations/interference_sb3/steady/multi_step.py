@@ -1,5 +1,9 @@
-"""Targets that span a few steps, from the replay buffer that SB3 has built anyway."""
+"""Targets that span a few steps, read from SB3's plain replay buffer."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,69 +11,89 @@ import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-_STEPS = 3
-_AHEAD = np.arange(_STEPS)[:, None]
-_EXPONENTS = np.arange(_STEPS + 1, dtype=np.float32)
+STEPS = 3
+_AHEAD = np.arange(STEPS)[:, None]
+_EXPONENTS = np.arange(STEPS + 1, dtype=np.float32)
 
 
-class MultiStepBuffer(ReplayBuffer):
-    """Shares the contents of a plain buffer, and is saved as one.
+def is_plain(buffer: Any) -> bool:
+    """Any other buffer has its own idea of a sample, or keeps no next observations."""
+    return type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
 
-    SB3's n-step buffer takes each step to follow the one before, unless an episode ended. That is
-    wrong where `learn()` has reset the environments, or a user has added steps from elsewhere.
-    This one marks such places as time limits, so that no return runs across them.
+
+class Breaks:
+    """Marks the steps that a return must not run past, as if a time limit had ended them.
+
+    One-step samples stay as they were: there, such a mark only undoes a `done`.
     """
 
-    __slots__ = ("gamma",)  # Kept out of the contents.
-    n_steps = _STEPS
+    def __init__(self) -> None:
+        self._buffer: Any = lambda: None
+        self._seen = 0, False
 
-    def __init__(self, plain: ReplayBuffer, gamma: float) -> None:
-        self.__dict__ = plain.__dict__
-        self.gamma = gamma
-        for slot in range(self.pos - self.size() + 1, self.pos):
-            self._mark_breaks_before(slot)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Breaks, ()
 
-    @staticmethod
-    def fits(buffer: Any) -> bool:
-        """Any other class has its own idea of a sample. SB3 has no n-step one for dicts."""
-        return type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
+    def follow(self, buffer: ReplayBuffer) -> None:
+        """Look at what others have written: a user may fill a buffer in any order."""
+        (position, was_full), now = self._seen, (buffer.pos, buffer.full)
+        if self._buffer() is buffer and now == self._seen:
+            return
+        count = buffer.size() - 1
+        if self._buffer() is buffer and was_full == buffer.full:
+            count = min(count, (buffer.pos - position) % buffer.buffer_size)
+        for slot in range(buffer.pos - count, buffer.pos):
+            _mark_jumps_to(buffer, slot)
+        self._buffer, self._seen = weakref.ref(buffer), now
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
-        slot = self.pos
-        if not self.handle_timeout_termination:  # Then SB3 would leave an old mark in place.
-            self.timeouts[slot] = 0
-        super().add(*args, **kwargs)
-        if self.size() > 1:
-            self._mark_breaks_before(slot)
+    def add(self, buffer: ReplayBuffer, was_random: bool) -> None:
+        """Call after each stored step. The reward of a random action says nothing of the policy."""
+        slot = buffer.pos - 1
+        if not buffer.handle_timeout_termination:  # Then SB3 leaves an old mark in place.
+            buffer.timeouts[slot] = 0
+        if buffer.size() > 1 and was_random:
+            buffer.timeouts[slot - 1, buffer.dones[slot - 1] == 0] = 1
+        elif buffer.size() > 1:
+            _mark_jumps_to(buffer, slot)
+        self._seen = buffer.pos, buffer.full
 
-    def _get_samples(self, batch_inds: np.ndarray, env: Any = None) -> ReplayBufferSamples:
-        """SB3's samples in half the time, which is a tenth of a small DQN's."""
-        envs = np.random.randint(0, self.n_envs, size=len(batch_inds))
-        slots = (batch_inds + _AHEAD) % self.buffer_size
-        rows = slots * self.n_envs + envs
-        dones, timeouts = self.dones.take(rows), self.timeouts.take(rows)
-        goes_on = (dones + timeouts == 0) & (slots != (self.pos - 1) % self.buffer_size)
-        counted = np.logical_and.accumulate(goes_on[:-1])
-        further = counted.sum(axis=0)
-        powers = self.gamma**_EXPONENTS
-        rewards = self._normalize_reward(self.rewards.take(rows), env) * powers[:-1, None]
-        rewards[1:] *= counted
-        last = (batch_inds + further) % self.buffer_size, envs
-        columns = (
-            self._normalize_obs(self.observations[batch_inds, envs], env),
-            self.actions[batch_inds, envs],
-            self._normalize_obs(self.next_observations[last], env),
-            (self.dones[last] * (1 - self.timeouts[last]))[:, None],
-            rewards.sum(axis=0)[:, None],
-            powers[further + 1, None],
-        )
-        return ReplayBufferSamples(*(torch.from_numpy(c).to(self.device) for c in columns))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (ReplayBuffer,), self.__dict__
+@contextmanager
+def sampling_several_steps(buffer: ReplayBuffer, gamma: float) -> Iterator[None]:
+    """Only inside, so that everybody else finds the buffer that they expect."""
+    vars(buffer)["sample"] = partial(_sample, buffer, float(gamma))
+    try:
+        yield
+    finally:
+        del vars(buffer)["sample"]
 
-    def _mark_breaks_before(self, slot: int) -> None:
-        reached, start = self.next_observations[slot - 1], self.observations[slot]
-        if reached.tobytes() != start.tobytes():  # Quick, and they are mostly equal.
-            differs = (reached != start).reshape(self.n_envs, -1).any(axis=1)
-            self.timeouts[slot - 1, differs & np.logical_not(self.dones[slot - 1])] = 1
+
+def _mark_jumps_to(buffer: ReplayBuffer, slot: int) -> None:
+    reached, start = buffer.next_observations[slot - 1], buffer.observations[slot]
+    if reached.tobytes() != start.tobytes():  # Quick, and they are mostly equal.
+        differs = (reached != start).reshape(buffer.n_envs, -1).any(axis=1)
+        buffer.timeouts[slot - 1, differs & (buffer.dones[slot - 1] == 0)] = 1
+
+
+def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> ReplayBufferSamples:
+    """What SB3's `NStepReplayBuffer` gives, in half its time."""
+    size = buffer.buffer_size
+    first = np.random.randint(0, buffer.size(), size=batch_size)
+    envs = np.random.randint(0, buffer.n_envs, size=batch_size)
+    slots = (first + _AHEAD) % size
+    rows = slots * buffer.n_envs + envs
+    is_open = buffer.dones.take(rows) + buffer.timeouts.take(rows) == 0
+    goes_on = np.logical_and.accumulate((is_open & (slots != (buffer.pos - 1) % size))[:-1])
+    further, powers = goes_on.sum(axis=0), gamma**_EXPONENTS
+    rewards = buffer._normalize_reward(buffer.rewards.take(rows), env) * powers[:-1, None]
+    rewards[1:] *= goes_on
+    last = (first + further) % size, envs
+    columns = (
+        buffer._normalize_obs(buffer.observations[first, envs], env),
+        buffer.actions[first, envs],
+        buffer._normalize_obs(buffer.next_observations[last], env),
+        (buffer.dones[last] * (1 - buffer.timeouts[last]))[:, None],
+        rewards.sum(axis=0)[:, None],
+        powers[further + 1, None],
+    )
+    return ReplayBufferSamples(*(torch.from_numpy(part).to(buffer.device) for part in columns))

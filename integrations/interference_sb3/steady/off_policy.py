@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from interference_monitor.learning import HeadRate
+from interference_sb3.steady import multi_step
 from interference_sb3.steady.base import Steady
-from interference_sb3.steady.multi_step import MultiStepBuffer
 from interference_sb3.value_based import algorithms
 
 _UPDATES_BETWEEN_SIZES = 100
@@ -23,11 +23,45 @@ class OffPolicy(Steady):
     replay_buffer: Any
     batch_size: int
     gamma: float
+    learning_starts: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if "n_steps" in kwargs and kwargs.get("remedies") is None:  # The user's number, even 1.
-            kwargs["remedies"] = [name for name in self.all_remedies if name != "multi_step"]
+        self._counts_own_steps = "n_steps" in kwargs
+        """The user's number takes the place of `multi_step`, even if it is 1."""
+        self._breaks = multi_step.Breaks()
         super().__init__(*args, **kwargs)
+
+    @property
+    def target_steps(self) -> int:
+        """The most steps of rewards that a target spans."""
+        if self._uses_multi_step:
+            return multi_step.STEPS
+        return int(getattr(self.replay_buffer, "n_steps", 1))
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        if not self._uses_multi_step:
+            return super().train(*args, **kwargs)
+        self._breaks.follow(self.replay_buffer)
+        with multi_step.sampling_several_steps(self.replay_buffer, self.gamma):
+            return super().train(*args, **kwargs)
+
+    @property
+    def _uses_multi_step(self) -> bool:
+        is_wanted = "multi_step" in self.remedies and not self._counts_own_steps
+        return is_wanted and multi_step.is_plain(self.replay_buffer)
+
+    @property
+    def _acted_at_random(self) -> bool:
+        """In the step that is about to be stored."""
+        return self.num_timesteps - self.n_envs < self.learning_starts
+
+    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+        is_marked = self._uses_multi_step and replay_buffer is self.replay_buffer
+        if is_marked:
+            self._breaks.follow(replay_buffer)
+        super()._store_transition(replay_buffer, *args, **kwargs)  # type: ignore[misc]
+        if is_marked:
+            self._breaks.add(replay_buffer, self._acted_at_random)
 
     @abstractmethod
     def _target_values(self, observations: Any, actions: torch.Tensor) -> torch.Tensor: ...
@@ -35,17 +69,10 @@ class OffPolicy(Steady):
     def _link_remedies(self) -> None:
         super()._link_remedies()
         self._sized_at = -math.inf
-        self._follow_buffer()
-
-    def _follow_buffer(self) -> None:
-        """Users load another buffer, or change `gamma`."""
-        if isinstance(self.replay_buffer, MultiStepBuffer):
-            self.replay_buffer.gamma = self.gamma
-        elif "multi_step" in self.remedies and MultiStepBuffer.fits(self.replay_buffer):
-            self.replay_buffer = MultiStepBuffer(self.replay_buffer, self.gamma)
+        if self._uses_multi_step:  # before the monitor reads a loaded buffer
+            self._breaks.follow(self.replay_buffer)
 
     def _prepare_updates(self) -> None:
-        self._follow_buffer()
         if self._heads and self._n_updates >= self._sized_at + _UPDATES_BETWEEN_SIZES:
             self._sized_at = self._n_updates
             data = self.replay_buffer.sample(self.batch_size, env=self._vec_normalize_env)
@@ -55,7 +82,7 @@ class OffPolicy(Steady):
             self.value_size = values.square().mean().sqrt().item()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_sized_at"]
+        return [*super()._excluded_save_params(), "_sized_at", "_breaks"]
 
 
 class DQN(OffPolicy, algorithms.DQN):
@@ -71,6 +98,10 @@ class DQN(OffPolicy, algorithms.DQN):
     def uses_huber_loss(self) -> bool:  # type: ignore[override]
         """Huber's loss all but ignores the rare transitions that end an episode."""
         return "squared_loss" not in self.remedies
+
+    @property
+    def _acted_at_random(self) -> bool:
+        return not self._chose_greedily
 
     def _value_networks(self) -> list[nn.Module]:
         return _after_extractor(self.q_net) + _after_extractor(self.q_net_target)

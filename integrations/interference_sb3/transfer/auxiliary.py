@@ -51,7 +51,8 @@ class AuxiliaryBatch:
         model = self.model
         if hasattr(model, "rollout_buffer"):
             return next(model.rollout_buffer.get(self.size))
-        return model.replay_buffer.sample(self.size, env=model.get_vec_normalize_env())
+        buffer = model.replay_buffer  # The class's `sample`: a steady model lends it another one.
+        return type(buffer).sample(buffer, self.size, env=model.get_vec_normalize_env())
 
     @property
     def observations(self) -> Any:

@@ -65,6 +65,8 @@ class DQN(stable_baselines3.DQN):
     acts_with_frozen = False
     bootstraps_online = False
     uses_huber_loss = True
+    _chose_greedily = False
+    """Whether the latest action is known to be the greedy one."""
 
     @property
     def update_rule(self) -> UpdateRule:
@@ -120,6 +122,7 @@ class DQN(stable_baselines3.DQN):
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """SB3's choice from the same random numbers, without `predict`'s checks of its input."""
+        self._chose_greedily = False
         if self.num_timesteps < learning_starts or not self._predicts_as_stock():
             return super()._sample_action(learning_starts, action_noise, n_envs)
         if np.random.rand() < self.exploration_rate:
@@ -132,6 +135,7 @@ class DQN(stable_baselines3.DQN):
         with torch.no_grad():
             values = self._acting_q(obs_as_tensor(self._last_obs, self.device))  # type: ignore[arg-type]
         actions = values.float().cpu().numpy().argmax(axis=1)
+        self._chose_greedily = True
         return actions, actions
 
     @property
@@ -192,7 +196,7 @@ class DQN(stable_baselines3.DQN):
         self._online_q, self._frozen_q = QFunction(self.q_net), QFunction(self.q_net_target)
 
     def _excluded_save_params(self) -> list[str]:
-        links = ["update_signals", "_online_q", "_frozen_q"]
+        links = ["update_signals", "_online_q", "_frozen_q", "_chose_greedily"]
         return [*super()._excluded_save_params(), *links]
 
 
