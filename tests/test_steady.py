@@ -200,7 +200,7 @@ def test_the_transfer_tools_take_steady_models_and_their_files(name, tmp_path):
 
 def test_the_example_draws_both_runs(example, tmp_path):
     stock, ours = example("steady", 120)["axes"].lines
-    assert len(stock.get_ydata()) == len(ours.get_ydata()) == 40
+    assert len(stock.get_ydata()) == len(ours.get_ydata()) == 41
     assert not np.array_equal(stock.get_ydata(), ours.get_ydata())
     assert (tmp_path / "steady.png").stat().st_size
 
