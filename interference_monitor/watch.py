@@ -5,6 +5,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -240,6 +241,8 @@ class Watch:
         if not self.is_closed:
             for action in (self._measure_all, self._discard_queue, self._write_last):
                 self.aside(action)
+            if not is_piece:
+                self.aside(partial(self._raise_findings, has_ended=True))
             self._learner, self.is_closed = None, True
             self._publish()
             self._outputs.write_totals()
@@ -348,8 +351,8 @@ class Watch:
         if is_diverging or is_time_to_look(self._run.history):
             self._raise_findings()
 
-    def _raise_findings(self) -> None:
-        for finding in new_findings(self._run.history, self._run.greedy):
+    def _raise_findings(self, has_ended: bool = False) -> None:
+        for finding in new_findings(self._run.history, self._run.greedy, has_ended):
             self._outputs.announce_finding(finding.kind, str(finding), self._step)
 
     def _longest_iteration(self) -> int:

@@ -1,77 +1,228 @@
-"""The rules, on curves worked out by hand and on real runs."""
+"""The rules, on made-up histories whose truth is known, and on real runs."""
+
+import re
 
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
 
-from interference_monitor import RunInfo
-from interference_monitor.diagnosis.findings import find
-from interference_monitor.diagnosis.returns import Returns
-from interference_sb3 import ForgettingCallback, InterferenceCallback, steady
+from interference_monitor import History, RunInfo
+from interference_monitor.diagnosis import Cause, summarise
+from interference_monitor.diagnosis.alarms import new_findings
+from interference_monitor.results.episodes import grouped
+from interference_sb3 import ForgettingCallback, InterferenceCallback
 from runs import small
 
-STEPS = np.arange(1, 11) * 100
+STEPS = np.arange(1, 11) * 1_000
+RISE = [20, 80, 200, 400, 410, 405, 400, 410, 405, 400]
 RISE_AND_FALL = [20, 80, 200, 400, 410, 405, 100, 30, 25, 28]
+FLAT = [20] * 10
+Q_LEARNING = {"algorithm": "DQN", "exploration_fraction": "0.1", "tau": "1.0"}
+Q_LEARNING |= {"target_update_interval": "250"}
 
 
-def findings(windows, greedy=None, **info):
-    return find(windows, RunInfo(**info), Returns.of(windows, greedy))
+def history_of(returns=RISE, columns=None, noise=5.0, episodes=20, seed=0, **info):
+    """A window of 1,000 timesteps for each of `returns`. An old record has no `episodes`."""
+    facts = {"timestep": 1_000 * len(returns), "was_pretrained": False, "longest_iteration": 50}
+    history, rng = History(RunInfo(**facts | info)), np.random.default_rng(seed)
+    for row, mean in enumerate(returns):
+        window = {k: np.broadcast_to(v, len(returns))[row] for k, v in (columns or {}).items()}
+        history.add_window(
+            {"timestep": 1_000 * (row + 1), "return": mean, "nonfinite": 0} | window, None
+        )
+        if episodes:
+            steps = 1_000 * row + np.arange(1, episodes + 1) * 1_000 // episodes
+            drawn = (
+                noise(rng, mean, episodes) if callable(noise) else rng.normal(mean, noise, episodes)
+            )
+            history.add_episodes(grouped(list(zip(steps, drawn, strict=True)), 10 * row))
+    return history
 
 
-def found(columns, greedy=None, **info):
-    windows = {"timestep": STEPS} | {k: np.broadcast_to(v, 10) * 1.0 for k, v in columns.items()}
-    greedy = greedy and {"timestep": STEPS, "return": np.array(greedy, dtype=float)}
-    return [(f.kind, f.timestep) for f in findings(windows, greedy, **info)]
+def evaluations(returns, first=1_000):
+    history = History()
+    for row, mean in enumerate(returns):
+        history.add_evaluation(
+            {"timestep": first + 1_000 * row, "return": mean, "stderr/return": 5}
+        )
+    return history
+
+
+def kinds(*args, greedy=None, **options):
+    return [f.kind for f in summarise(history_of(*args, **options), greedy).findings]
+
+
+@pytest.mark.parametrize("episodes", [0, 5, 200])
+@pytest.mark.parametrize("offset", [0, -500, 1e9])
+@pytest.mark.parametrize(
+    ("returns", "expected"),
+    [
+        (RISE, []),
+        (RISE_AND_FALL, ["collapse"]),
+        ([20, 200, 400, 410, 30, 30, 400, 410, 400, 405], ["setback"]),
+        ([20, 200, 400, 410, 405, 300, 290, 300, 310, 300], []),
+        ([20, 50, 50, 20, 200, 400, 410, 405, 400, 410], []),
+        ([60, 50] + [10] * 8, ["no_learning"]),
+        (FLAT, ["no_learning"]),
+    ],
+)
+def test_the_course_of_the_return(returns, expected, offset, episodes):
+    assert kinds(np.add(returns, offset), episodes=episodes, noise=3) == expected
+
+
+def test_a_fall_is_dated_and_quoted():
+    (finding,) = summarise(history_of(RISE_AND_FALL, noise=0)).findings
+    assert 6_000 < finding.timestep <= 6_500
+    assert re.search(r"fell from 4[01]\d.* at timestep [45],\d+ to 25 ", finding.evidence)
+
+
+def test_the_same_means_are_noise_where_episodes_differ_widely():
+    returns = [0, 0, 60, 60, 60, 60, 25, 25, 25, 25]
+    assert kinds(returns, noise=5) == ["collapse"]
+    assert "collapse" not in kinds(returns, noise=100)
+
+
+@pytest.mark.parametrize("episodes", [4, 40])
+def test_a_rare_success_rarely_looks_like_a_fall(episodes):
+    def wins(rng, chance, count):
+        return 1.0 * (rng.random(count) < chance)
+
+    chances = [0, 0.2] + [0.5] * 38
+    found = [kinds(chances, noise=wins, episodes=episodes, seed=seed) for seed in range(40)]
+    assert not [run for run in found if {"setback", "collapse"} & set(run)]
+
+
+def test_a_slow_learner_is_healthy():
+    assert kinds(np.linspace(20, 30, 10), noise=10) == []
+
+
+def test_a_trained_policy_need_not_rise_and_can_be_lost_after_one_episode():
+    def first_is_good(_, mean, count):
+        return np.append(mean, np.full(count - 1, 9.0))
+
+    assert kinds([400] * 10, was_pretrained=True) == []
+    assert kinds([300] + [9] * 9, noise=first_is_good, was_pretrained=True) == ["collapse"]
+    assert kinds([300] + [9] * 9, noise=first_is_good) == ["no_learning"]
+
+
+def test_a_resumed_run_counts_as_trained():
+    history = history_of([0] * 5 + [500, 490] + [20] * 8, was_pretrained=None).since(5_000)
+    assert [finding.kind for finding in summarise(history).findings] == ["collapse"]
+
+
+def test_greedy_returns_overrule_training_returns_if_they_cover_the_fall():
+    assert kinds(RISE_AND_FALL, greedy=evaluations([500] * 10)) == []
+    assert kinds(RISE_AND_FALL, greedy=evaluations([500] * 2)) == ["collapse"]
+    assert kinds(RISE, greedy=evaluations(RISE_AND_FALL)) == ["collapse"]
+    assert kinds(RISE, greedy=evaluations([400, 20, 30, 90, 200, 400], first=0)) == []
+
+
+def test_a_task_that_is_lost_while_another_is_learned_calls_for_rehearsal():
+    history = history_of(RISE, was_pretrained=True, setup={"algorithm": "PPO"})
+    (finding,) = summarise(history, evaluations([325] + [9] * 10, first=0)).findings
+    assert (finding.kind, finding.blames) == ("collapse", Cause.OTHER_TASK)
+    assert "RehearsalCallback" in str(finding.change)
+
+
+AT_REST = {"actor/drift": [0.3] + [0.001] * 9, "actor/variety": 0.4}
+RARE = {"exploration": 0.05, "td_error/median": 0.5, "td_error/rare": 45}
 
 
 @pytest.mark.parametrize(
-    ("columns", "expected"),
+    ("returns", "columns", "expected"),
     [
-        ({"q": STEPS / 2, "q_low": 0, "q_high": 100}, [("divergence", 500)]),
-        ({"q": STEPS / 4, "q_low": -100, "q_high": 0}, [("divergence", 500)]),
-        ({"q": 150, "q_low": 0, "q_high": 100}, []),
-        ({"q": 1e9, "tail": 1e12, "stderr/tail": 1}, []),
-        ({"return": RISE_AND_FALL}, [("collapse", 700)]),
-        ({"return": np.array(RISE_AND_FALL) - 500}, [("collapse", 700)]),
-        ({"return": [20, 200, 400, 410, 30, 25, 300, 400, 410, 400]}, []),
-        ({"return": [22, 25, 19, 26, 21, 27, 20, 24, 19, 20]}, []),
-        ({"return": np.nan}, []),
-        ({"return": [24, 20] + [9.5] * 8}, []),
-        ({"q": 0.4, "q_low": -0.1, "q_high": 0}, []),
-        ({"dormant/a": 0.4, "dormant/b": [0.3] * 4 + [0.97] * 6}, [("dying_units", 500)]),
-        ({"dormant/a": [0.97] * 4 + [0.3] * 6}, []),
-        ({"return": [22, 23, 25, 20, 12] + [9.5] * 5}, []),
-        ({"input_size": 255, "reward_size": 100}, []),
-        ({"input_size": [1] * 3 + [5e3] * 7}, [("bad_scale", 400)]),
-        ({"reward_size": 1e4, "dormant/a": 0.9}, [("bad_scale", 100), ("dying_units", 100)]),
-        ({"ent_coef": 2.0 ** np.arange(10), "reward_size": 1}, [("divergence", 800)]),
-        ({"ent_coef": 2.0 ** np.arange(10), "reward_size": 50}, []),
-        ({"ent_coef": 500, "reward_size": 1}, []),
+        (RISE, {"q": STEPS / 20, "q_low": 0, "q_high": 100}, ["divergence"]),
+        (RISE, {"q": 150, "q_low": 0, "q_high": 100}, []),
+        (RISE, {"q": 0.4, "q_low": -0.1, "q_high": 0}, []),
+        (RISE, {"q": 1e9, "tail": 1e12, "stderr/tail": 1}, []),
+        (RISE, {"ent_coef": 2.0 ** np.arange(10), "reward_size": 1}, ["divergence"]),
+        (RISE, {"ent_coef": 2.0 ** np.arange(10), "reward_size": 40}, []),
+        (RISE, {"dormant/a": 0.4, "dormant/b": [0.3] * 4 + [0.97] * 6}, ["dying_units"]),
+        (RISE, {"dormant/a": [0.97] * 4 + [0.3] * 6}, []),
+        (RISE, {"input_size": [1] * 3 + [5e3] * 7}, ["bad_scale"]),
+        (RISE, {"input_size": 255, "reward_size": 1e-4}, []),
+        (FLAT, {"input_size": 255}, ["bad_scale", "no_learning"]),
+        (FLAT, {"reward_size": 1e-4}, ["bad_scale", "no_learning"]),
+        (FLAT, {"reward_size": 0}, ["no_learning"]),
+        (RISE, AT_REST | {"actor/spread": 0}, []),
+        (RISE, AT_REST | {"actor/saturation": 1}, []),
+        (RISE, AT_REST | {"actor/variety": 0}, ["stuck_policy"]),
+        (FLAT, AT_REST | {"actor/saturation": 1}, ["stuck_policy", "no_learning"]),
+        (FLAT, AT_REST | {"actor/drift": [0.3] + [0] * 9}, ["stuck_policy", "no_learning"]),
+        (FLAT, {"actor/drift": 0, "actor/variety": 0}, ["no_learning"]),
+        (RISE_AND_FALL, AT_REST | {"actor/spread": 0}, ["stuck_policy", "collapse"]),
+        (RISE, RARE, []),
+        (RISE, RARE | {"policy_churn": 0.15}, ["ignored_errors"]),
+        (RISE_AND_FALL, RARE, ["ignored_errors", "collapse"]),
+        (RISE_AND_FALL, RARE | {"td_error/rare": 3}, ["collapse"]),
     ],
 )
-def test_rules(columns, expected):
-    assert found(columns) == expected
+def test_signals(returns, columns, expected):
+    assert kinds(returns, columns) == expected
 
 
-def test_a_raised_collapse_becomes_a_setback_only_once_it_is_made_up():
-    raised = {"collapse": {"timestep": 500, "evidence": "it fell."}}
-    start = [20, 200, 400, 410, 30, 25, 20]
-    assert found({"return": [*start, 300, 400, 400]}, raised=raised) == [("setback", 500)]
-    assert found({"return": [*start, 190, 20, 200]}, raised=raised) == [("collapse", 500)]
+def test_q_above_its_bound_is_quoted_with_the_fall_that_follows():
+    columns = {"q": [90] * 5 + [108] + [60] * 4, "q_low": 0, "q_high": 100}
+    (finding,) = summarise(history_of(RISE_AND_FALL, columns, noise=0)).findings
+    assert "mean Q was 108, above the 100" in finding.evidence
 
 
-@pytest.mark.parametrize("algorithm", [DQN, steady.DQN])
-def test_a_stock_model_that_collapses_is_pointed_to_its_steady_form(algorithm):
-    callback = InterferenceCallback()
-    small(algorithm).learn(1, callback=callback)
-    windows = {"timestep": STEPS, "return": np.array(RISE_AND_FALL)}
-    (finding,) = findings(windows, setup=callback.history.info.setup)
-    assert ("steady import DQN" in finding.advice) == (algorithm is DQN)
+PPO = {"algorithm": "PPO"}
 
 
-def test_greedy_returns_overrule_training_returns():
-    assert found({"return": RISE_AND_FALL}, greedy=[500] * 10) == []
-    assert found({"return": 180}, greedy=RISE_AND_FALL) == [("collapse", 700)]
+@pytest.mark.parametrize(
+    ("setup", "cause", "code"),
+    [
+        (PPO, Cause.FORGETTING, "from interference_sb3.steady import PPO"),
+        (PPO | {"remedies": "()", "learning_rate": "0.003"}, Cause.FORGETTING, "rate=0.001)"),
+        (PPO | {"learning_rate": "0.03"}, Cause.HIGH_RATE, "PPO(..., learning_rate=0.0003)"),
+        (PPO | {"learning_rate": "0.03", "optimizer_class": "SGD"}, Cause.FORGETTING, "steady"),
+        (PPO | {"learning_rate": "1e-06"}, Cause.LOW_RATE, "learning_rate=0.0003"),
+        (PPO | {"n_epochs": "80"}, Cause.LOOSE_UPDATES, "n_epochs=10"),
+        (PPO | {"ent_coef": "1.0", "gamma": "0.5"}, Cause.SHORT_HORIZON, "gamma=0.99, ent_coef=0"),
+        (Q_LEARNING | {"target_update_interval": "10000"}, Cause.SLOW_TARGET, "interval=250"),
+        ({"algorithm": "TQC", "tau": "0.005", "learning_rate": "0.003"}, Cause.FORGETTING, "TQC"),
+    ],
+)
+def test_a_setting_is_blamed_only_in_a_sick_run(setup, cause, code):
+    assert not summarise(history_of(RISE, setup=setup)).findings
+    summary = summarise(history_of(RISE_AND_FALL, setup=setup))
+    assert summary.cause is cause
+    assert code in dict(summary.rows())["Change"]
+    assert summary.verdict.endswith(f"Likely cause: {cause.value}.")
+
+
+def test_a_plain_loop_gets_advice_and_no_code():
+    (finding,) = summarise(history_of(RISE_AND_FALL)).findings
+    assert (finding.advice, finding.change) == ("Lower the learning rate.", None)
+
+
+def test_one_story_gives_its_advice_once():
+    columns = {"reward_size": 1e4, "dormant/a": 0.9}
+    summary = summarise(history_of(RISE_AND_FALL, columns, setup=PPO | {"gamma": "0.9"}))
+    assert [f.kind for f in summary.findings] == ["bad_scale", "dying_units", "collapse"]
+    assert str(summary).count("vec_env = VecNormalize(vec_env, gamma=0.9)") == 1
+
+
+def raised_at(returns):
+    """The window in which each kind is raised."""
+    raised, when = {}, {}
+    for length in range(1, len(returns) + 1):
+        history = history_of(returns[:length], raised=raised)
+        for finding in new_findings(history, None, has_ended=length == len(returns)):
+            assert when.setdefault(finding.kind, length) == length
+        raised = history.info.raised
+    return when
+
+
+def test_a_fall_is_a_collapse_after_a_fifth_of_the_run_and_a_setback_once_it_is_made_up():
+    top = RISE + [400] * 10
+    assert raised_at(top + [20] * 10) == {"collapse": 25}
+    assert raised_at(top + [20] * 3 + [400] * 7) == {"setback": 24}
+    assert raised_at(top + [20] * 7 + [400] * 3) == {"collapse": 25, "setback": 28}
+    assert raised_at(top + [20] * 2) == {"collapse": 22}
+    assert raised_at(FLAT + RISE) == {}
+    assert raised_at(FLAT + FLAT) == {"no_learning": 20}
 
 
 def test_the_summary_takes_greedy_returns_from_the_same_model():
@@ -79,7 +230,7 @@ def test_the_summary_takes_greedy_returns_from_the_same_model():
     small().learn(50, callback=[callback, greedy])
     for step, value in zip(STEPS, RISE_AND_FALL, strict=True):
         greedy.history.add_evaluation({"timestep": step, "return": value})
-    assert "the greedy return fell from 410 at timestep 500" in str(callback.summary())
+    assert "the greedy return fell from 407.5" in callback.summary().findings[-1].evidence
 
 
 def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
@@ -88,37 +239,10 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
     model.learn(2_400, callback=callback).learn(400, callback=callback, reset_num_timesteps=False)
     summary = callback.summary()
     finding = summary.findings[0]
-    assert (finding.kind, model.num_timesteps) == ("divergence", 2_800)
-    assert finding.timestep < 2_000
+    assert (finding.kind, summary.cause) == ("divergence", Cause.FAST_TARGET)
+    assert finding.timestep < 2_000 < model.num_timesteps == 2_800
     assert "allow only 0 to 100" in finding.evidence
-    assert [record.args[1] for record in caplog.records if record.args] == [str(finding)]
+    assert caplog.text.count(str(finding)) == caplog.text.count("Divergence") == 1
     lines = str(summary).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
-
-
-def test_too_few_greedy_returns_hide_no_collapse():
-    windows = {"timestep": STEPS, "return": np.array(RISE_AND_FALL)}
-    greedy = {"timestep": STEPS[:2], "return": np.array([500, 500])}
-    assert [finding.kind for finding in findings(windows, greedy)] == ["collapse"]
-
-
-def test_a_resumed_run_can_collapse_from_its_first_point():
-    windows = {"timestep": 5_000 + STEPS, "return": np.array([500, 490] + [20] * 8)}
-    assert [finding.timestep for finding in findings(windows)] == [5_300]
-
-
-@pytest.mark.parametrize(
-    ("ending", "collapses_at"),
-    [
-        ([14, 29, 43, 82, 119], []),
-        ([10] * 12 + [119, 110, 105], []),
-        ([10] * 24 + [200, 210, 10, 10, 10, 195, 205, 200], []),
-        ([10, 30, 119, 110, 55], []),
-        ([119, 110, 12, 10, 11], [2_300]),
-    ],
-)
-def test_a_collapse_comes_after_its_peak_and_lasts(ending, collapses_at):
-    returns = np.array([22, 20] + [10] * 18 + ending, dtype=float)
-    windows = {"timestep": 100 * np.arange(1, len(returns) + 1), "return": returns}
-    assert [finding.timestep for finding in findings(windows)] == collapses_at

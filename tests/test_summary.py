@@ -34,9 +34,11 @@ def kinds(callback):
 
 def test_the_summary_opens_with_the_run():
     callback = InterferenceCallback.paper(window=50)
-    small(env=Noise(), gamma=0.5).learn(500, callback=callback)
+    small(env=Spoiled(lambda count, seen, pay: (seen, pay + count / 99)), gamma=0.5).learn(
+        500, callback=callback
+    )
     windows, (verdict, *lines) = callback.history.windows, str(callback.summary()).splitlines()
-    assert verdict == "No divergence, collapse or bad input was found in 500 timesteps."
+    assert verdict == "Healthy: no fall or other fault was found in 500 timesteps."
     first, best, last = windows["return"][0], windows["return"].max(), windows["return"][-1]
     assert f"{first:.4g} at first, {best:.4g} at best" in lines[0]
     assert f"{last:.4g} at last" in lines[0]
@@ -51,7 +53,11 @@ def test_the_summary_opens_with_the_run():
 
 @pytest.mark.parametrize(
     ("env", "window", "reason"),
-    [(lambda: DummyVecEnv([Noise]), 10, "VecMonitor"), (Noise, 50, "too short, with 2 of the 6")],
+    [
+        (lambda: DummyVecEnv([Noise]), 10, "VecMonitor"),
+        (lambda: gymnasium.make("CartPole-v1"), 50, "too short, with only"),
+        (Noise, 10, "has not risen"),
+    ],
 )
 def test_a_run_that_cannot_be_judged_says_so(env, window, reason):
     callback = InterferenceCallback(window=window)
@@ -79,7 +85,7 @@ def test_bad_data_is_named_with_its_step_before_what_it_causes(algorithm, field,
         assert (cause.kind, cause.timestep) == ("bad_data", 75)
         assert field in cause.evidence
         assert all(finding.timestep >= 75 for finding in others)
-        assert all("follows from the bad data" in finding.advice for finding in others)
+        assert all(finding.blames == "bad data" for finding in others)
 
 
 class Shrinking(DenseExtractor):
@@ -146,8 +152,7 @@ def test_a_collapse_is_raised_once_while_training_and_ends_as_a_setback(tmp_path
     env = Spoiled(rise_and_fall, gymnasium.make("Acrobot-v1", max_episode_steps=10))
     callback = InterferenceCallback(window=40)
     small(env=env, tensorboard_log=tmp_path).learn(800, callback=callback)
-    (message,) = caplog.messages
-    assert "Collapse from timestep" in message
+    assert [message.split()[1] for message in caplog.messages] == ["Collapse", "Setback"]
     (event,) = events(tmp_path / "DQN_1").Tensors("interference/findings/collapse/text_summary")
     assert 300 < event.step < 600
     assert kinds(callback) == ["setback"]

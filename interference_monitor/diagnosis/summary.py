@@ -7,13 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor.diagnosis.findings import Finding, find
-from interference_monitor.diagnosis.returns import MIN_POINTS, Returns, known, last_fifth
+from interference_monitor.diagnosis.case import Case
+from interference_monitor.diagnosis.causes import Cause
+from interference_monitor.diagnosis.findings import Finding, story_of
+from interference_monitor.diagnosis.returns import Returns, known, last_fifth
+from interference_monitor.diagnosis.symptoms import FRAGILE_ABOVE, symptoms_of
 from interference_monitor.measures import block_percentages
 from interference_monitor.results.history import History, RunInfo, Table
 from interference_monitor.results.iterations import across_iterations
 
 TOO_NOISY = 0.5
+STURDY_BELOW = 0.02
+STATUSES = ("healthy", "not judged", "recovered", "sick")
+_FATAL_KINDS = ("bad_data", "divergence", "collapse", "stuck_policy", "no_learning")
+_FALLS = {"collapse", "setback"}
 _WIDTH = 100
 _LABEL_WIDTH = 14
 
@@ -45,19 +52,49 @@ class Summary:
     policy_churn: float | None
     """The share of greedy actions that one update changes, over the last fifth of the run."""
     findings: list[Finding]
+    """One story: each may follow from those before it."""
+    has_continuous_actions: bool = False
+    too_short: str | None = None
+    """Why the returns cannot be judged yet."""
+    fixed_errors: tuple[float, float] | None = None
+    """The squared TD error on the `eval_set`, before the first update and at last."""
+
+    @property
+    def status(self) -> str:
+        """One of "sick", "recovered" (from a setback), "not judged" and "healthy"."""
+        if not self.findings:
+            return "not judged" if self._why_not_judged() else "healthy"
+        kinds = {finding.kind for finding in self.findings} - {"ignored_errors"}
+        return "recovered" if kinds == {"setback"} else "sick"
+
+    @property
+    def severity(self) -> int:
+        """Higher is sicker. Only the order has a meaning."""
+        fatal = sum(finding.kind in _FATAL_KINDS for finding in self.findings)
+        return STATUSES.index(self.status) + fatal
+
+    @property
+    def cause(self) -> Cause | None:
+        """The likeliest cause of the findings, which prints as a few words."""
+        return self.findings[0].blames if self.findings else None
+
+    @property
+    def fragility(self) -> str | None:
+        """`policy_churn` as "low", "moderate" or "high"."""
+        if (churn := self.policy_churn) is None:
+            return None
+        return "low" if churn < STURDY_BELOW else "moderate" if churn < FRAGILE_ABOVE else "high"
 
     @property
     def verdict(self) -> str:
         """The run in one line."""
         if self.findings:
-            first, *others = self.findings
-            then = f", and {', '.join(f.title.lower() for f in others)}" if others else ""
-            return f"{first.title} from timestep {first.timestep:,}{then}."
+            outcome = self.findings[-1]
+            is_own_cause = outcome.title.lower() == self.cause
+            return outcome.headline + ("." if is_own_cause else f". Likely cause: {self.cause}.")
         if doubt := self._why_not_judged():
             return f"Not judged: {doubt}"
-        return (
-            f"No divergence, collapse or bad input was found in {self.info.timestep:,} timesteps."
-        )
+        return f"Healthy: no fall or other fault was found in {self.info.timestep:,} timesteps."
 
     @property
     def measured_share(self) -> float | None:
@@ -69,22 +106,19 @@ class Summary:
         training = self.info.total_seconds - self.info.monitor_seconds
         return self.info.monitor_seconds / training if training > 0 else None
 
+    def rows(self) -> list[tuple[str, str]]:
+        """The label and text of each line under the verdict. That of "Change" is code."""
+        rows = [*self._the_run(), *self._the_story(), *self._the_harm()]
+        rows += [("Note", note) for note in self._notes()]
+        last = ("Measured", self._how()) if self.measured else ("Not measured", self._why_not())
+        return [*rows, last]
+
     def __repr__(self) -> str:
-        lines = [*self._the_run(), *(("Finding", str(finding)) for finding in self.findings)]
-        lines += [("Note", note) for note in self._notes()]
-        lines += [("Measured", self._how()) if self.measured else ("Not measured", self._why_not())]
-        return "\n".join(
-            [textwrap.fill(self.verdict, _WIDTH)]
-            + [
-                textwrap.fill(
-                    text,
-                    _WIDTH,
-                    initial_indent=f"  {label:{_LABEL_WIDTH}}",
-                    subsequent_indent=" " * (2 + _LABEL_WIDTH),
-                )
-                for label, text in lines
-            ]
-        )
+        lines, indent = textwrap.wrap(self.verdict, _WIDTH), 2 + _LABEL_WIDTH
+        for label, text in self.rows():
+            parts = text.splitlines() if label == "Change" else textwrap.wrap(text, _WIDTH - indent)
+            lines.append(f"  {label:{_LABEL_WIDTH}}" + f"\n{'':{indent}}".join(parts))
+        return "\n".join(lines)
 
     def _why_not_judged(self) -> str | None:
         if not self.measured:
@@ -94,11 +128,16 @@ class Summary:
                 "wrap the environment in VecMonitor" if self.info.setup else "call `observe_return`"
             )
             return f"no episode's return was seen. If episodes have ended, {fix}."
-        if (count := len(self.returns.values)) < MIN_POINTS:
-            return (
-                f"the run is too short, with {count} of the {MIN_POINTS} points of return needed."
-            )
-        return None
+        return self.too_short
+
+    def _the_story(self) -> Iterator[tuple[str, str]]:
+        for finding in self.findings:
+            yield "Finding", f"{finding.headline}: {finding.evidence}"
+        for finding in self.findings[:1]:
+            yield "Likely cause", finding.cause
+            yield "Advice", finding.advice
+            if finding.change:
+                yield "Change", str(finding.change)
 
     def _the_run(self) -> Iterator[tuple[str, str]]:
         if returns := self.returns:
@@ -111,7 +150,17 @@ class Summary:
             allowed = ", where rewards and gamma allow {:.3g} to {:.3g}" if bounds else ""
             yield "Mean value", f"{value:.4g}{allowed.format(*bounds)}"
         if self.policy_churn is not None:
-            yield "Fragility", f"one update changes {self.policy_churn:.1%} of the greedy actions"
+            change = (
+                "moves the actions by {:.1%} of their range"
+                if self.has_continuous_actions
+                else "changes {:.1%} of the greedy actions"
+            )
+            yield "Fragility", f"{self.fragility}: one update {change.format(self.policy_churn)}"
+        if self.fixed_errors:
+            errors = "{:.3g} before the first update, {:.3g} at last".format(*self.fixed_errors)
+            yield "On eval_set", f"the squared TD error was {errors}"
+
+    def _the_harm(self) -> Iterator[tuple[str, str]]:
         if self.interference is not None and self.worst is not None:
             figures = (
                 f"{self.mean_interference:.3g} on average, {self.interference:.3g} in the worst "
@@ -129,7 +178,11 @@ class Summary:
     def _notes(self) -> Iterator[str]:
         yield from self.info.notes
         if self.findings and self.measured and (doubt := self._why_not_judged()):
-            yield f"A collapse could not be judged: {doubt}"
+            yield f"The return could not be judged: {doubt}"
+        found = {finding.kind for finding in self.findings}
+        for kind, raised in self.info.raised.items():
+            if kind not in found and not (kind in _FALLS and found & _FALLS):
+                yield f"From timestep {raised['timestep']:,} there was a `{kind}` that has passed."
         if (self.relative_error or 0) > TOO_NOISY:
             yield (
                 f"The curves are noisy, with errors of about {self.relative_error:.0%}. "
@@ -154,12 +207,14 @@ class Summary:
 def summarise(history: History, greedy: History | None = None) -> Summary:
     """Summarise a live history or one from `read_record`. Updates that are NaN are left out.
 
-    :param greedy: the same run's history of forgetting, which collapse is then judged by.
+    :param greedy: the same run's history of forgetting, which falls are then judged by.
     """
     updates = history.updates
     finite = ~np.isnan(updates["interference"])
     worst = np.nanargmax(updates["interference"]) if finite.any() else None
-    windows = history.windows
+    first_nan = None if finite.all() else int(updates["timestep"][~finite][0])
+    case = Case(history, greedy, first_nan)
+    windows = case.all_windows
     errors, churn = _relative_errors(windows), known(windows, "policy_churn")[1]
     percentages = block_percentages(
         {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
@@ -167,7 +222,6 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
     packed, labels = history.labelled_updates()
     interference, mean = across_iterations(packed, labels) or (None, None)
     returns = Returns.of(windows, greedy.evaluations if greedy else None)
-    first_nan = None if finite.all() else int(updates["timestep"][~finite][0])
     return Summary(
         info=history.info,
         measured=len(finite),
@@ -186,7 +240,10 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         returns=returns,
         q=_last_value(windows),
         policy_churn=float(last_fifth(churn).mean()) if len(churn) else None,
-        findings=find(windows, history.info, returns, first_nan),
+        findings=story_of(case, symptoms_of(case)),
+        has_continuous_actions=case.has_continuous_actions,
+        too_short=case.why_too_short,
+        fixed_errors=_fixed_errors(windows),
     )
 
 
@@ -197,6 +254,12 @@ def _relative_errors(windows: Table) -> np.ndarray:
     usable = (windows["tail"] > 0) & np.isfinite(windows["stderr/tail"])
     errors: np.ndarray = windows["stderr/tail"][usable] / windows["tail"][usable]
     return errors
+
+
+def _fixed_errors(windows: Table) -> tuple[float, float] | None:
+    errors = known(windows, "squared_td_error")[1]
+    has_start = len(errors) > 1 and windows["updates"][0] == 0
+    return (float(errors[0]), float(errors[-1])) if has_start else None
 
 
 def _last_value(windows: Table) -> tuple[float, ...] | None:

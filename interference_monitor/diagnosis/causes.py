@@ -1,0 +1,281 @@
+"""Why a run went wrong, and what to change. No setting is blamed in a run that shows no symptom.
+
+The limits on settings lie well outside the ranges that RL Zoo uses on any task.
+"""
+
+from collections.abc import Callable, Collection
+from enum import Enum
+from typing import Any, NamedTuple
+
+from interference_monitor.diagnosis.case import Case
+from interference_monitor.diagnosis.changes import Change
+
+HIGH_RATE, LOW_RATE = 7e-3, 1.5e-5
+LOW_GAMMA = 0.8
+WIDE_CLIP, MANY_EPOCHS = 0.6, 40
+HIGH_ENTROPY_BONUS = 0.2
+FEW_SYNCS, SHORT_LAG = 10, 10
+
+_USUAL_RATE = {"A2C": 7e-4, "PPO": 3e-4, "DQN": 5e-4}
+_HAVE_STEADY_FORM = ("A2C", "DQN", "PPO", "SAC", "TD3")
+
+
+class Cause(str, Enum):
+    BAD_DATA = "bad data"
+    BAD_SCALE = "bad scale"
+    STARTED_OVER = "started over"
+    HIGH_RATE = "learning rate too high"
+    LOW_RATE = "learning rate too low"
+    LOOSE_UPDATES = "updates too free"
+    FAST_TARGET = "target moves too fast"
+    SLOW_TARGET = "target moves too slowly"
+    SHORT_HORIZON = "gamma too low"
+    TOO_RANDOM = "entropy bonus too high"
+    NO_REWARD = "too little exploration"
+    OTHER_TASK = "training on another task"
+    IGNORED_ERRORS = "large errors are ignored"
+    FORGETTING = "updates undo earlier ones"
+    SLOW_START = "slow start"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Suspect(NamedTuple):
+    cause: Cause
+    reason: str
+    advice: str
+    change: Change
+
+
+Kinds = Collection[str]
+
+
+def suspects(case: Case, kinds: Kinds) -> list[Suspect]:
+    """For a run with symptoms of these kinds: at least one, the likeliest first."""
+    found = [suspect for rule in _RULES if (suspect := rule(case, kinds))]
+    return found or [_other_task(case) or _no_reward(case, kinds) or _the_algorithm(case, kinds)]
+
+
+def _change(case: Case, *imports: str, **parts: Any) -> Change:
+    return Change(case.algorithm or "", imports, **parts)
+
+
+def _set(case: Case, **arguments: object) -> Change:
+    codes = {name: f"{v:.3g}" if isinstance(v, float) else str(v) for name, v in arguments.items()}
+    return _change(case, arguments=codes)
+
+
+def _steady(case: Case) -> Change | None:
+    """A steady class cannot take over a stock model's weights."""
+    is_stock = case.algorithm in _HAVE_STEADY_FORM and "remedies" not in case.info.setup
+    if not is_stock or case.was_pretrained:
+        return None
+    return _change(case, f"from interference_sb3.steady import {case.algorithm}")
+
+
+def _normalised(case: Case) -> Change:
+    gamma = case.setting("gamma")
+    discount = f", gamma={gamma:g}" if abs(gamma - 0.99) > 1e-9 else ""
+    if case.info.setup.get("normalised") == "True":
+        return _change(case, lines=("vec_env.norm_obs = vec_env.norm_reward = True",))
+    source = "from stable_baselines3.common.vec_env import VecNormalize"
+    return _change(case, source, lines=(f"vec_env = VecNormalize(vec_env{discount})",))
+
+
+def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
+    if "bad_data" not in kinds:
+        return None
+    finite = "lambda x: np.nan_to_num(x, posinf=0, neginf=0)"
+    wrapper = (
+        f"TransformReward(env, {finite})"
+        if case.info.incidents["bad_data"]["field"] == "rewards"
+        else f"TransformObservation(env, {finite}, None)"
+    )
+    return Suspect(
+        Cause.BAD_DATA,
+        "One such number spreads to all weights.",
+        "Mend the environment; `VecCheckNan(vec_env, raise_exception=True)` stops at that step. "
+        "Until then, replace such numbers.",
+        _change(case, lines=(f"env = gym.wrappers.{wrapper}",)),
+    )
+
+
+def _bad_scale(case: Case, kinds: Kinds) -> Suspect | None:
+    if "bad_scale" not in kinds:
+        return None
+    reason = "First weights, learning rates and entropy bonuses all assume numbers of about 1."
+    advice = "Normalise observations and rewards with VecNormalize."
+    return Suspect(Cause.BAD_SCALE, reason, advice, _normalised(case))
+
+
+def _started_over(case: Case, kinds: Kinds) -> Suspect | None:
+    if "started_over" not in kinds:
+        return None
+    return Suspect(
+        Cause.STARTED_OVER,
+        "learn() starts all schedules again unless it is told not to.",
+        "Go on where it stopped, after `load_replay_buffer` if you saved the buffer.",
+        _change(case, learn={"reset_num_timesteps": "False"}),
+    )
+
+
+def _rate(case: Case, _: Kinds) -> Suspect | None:
+    rate, usual = case.learning_rate, _USUAL_RATE.get(case.algorithm or "", 1e-3)
+    # Plain gradient descent takes far higher rates than Adam, and a resumed schedule may be ending.
+    is_high = rate > HIGH_RATE and "SGD" not in case.info.setup.get("optimizer_class", "")
+    if not (is_high or (rate < LOW_RATE and not case.was_pretrained)):
+        return None
+    return Suspect(
+        Cause.HIGH_RATE if is_high else Cause.LOW_RATE,
+        f"The learning rate is {rate:.2g}, where about {usual:g} is usual.",
+        f"{'Lower' if is_high else 'Raise'} the learning rate.",
+        _set(case, learning_rate=usual),
+    )
+
+
+def _loose_updates(case: Case, _: Kinds) -> Suspect | None:
+    clip, epochs = case.setting("clip_range"), case.setting("n_epochs")
+    if not (clip > WIDE_CLIP or epochs > MANY_EPOCHS):
+        return None
+    setting = f"`clip_range={clip:g}`" if clip > WIDE_CLIP else f"`n_epochs={epochs:g}`"
+    return Suspect(
+        Cause.LOOSE_UPDATES,
+        f"With {setting}, one rollout can move the policy far from the one that collected it.",
+        "Keep each update smaller.",
+        _set(case, clip_range=0.2) if clip > WIDE_CLIP else _set(case, n_epochs=10),
+    )
+
+
+def _target(case: Case, kinds: Kinds) -> Suspect | None:
+    tau, interval, info = case.setting("tau"), case.setting("target_update_interval"), case.info
+    is_dqn = interval > 0 and "exploration_fraction" in info.setup
+    lag = max(info.longest_iteration, 1) / tau if tau else float("nan")
+    steps_per_update = max(1, round(info.timestep / max(info.updates, 1)))
+    if is_dqn and tau == 1 and info.timestep < FEW_SYNCS * interval and "divergence" not in kinds:
+        return Suspect(
+            Cause.SLOW_TARGET,
+            "Values look one step further ahead with each copy to the target network, and this run "
+            f"made only {info.timestep // interval:.0f}, one every {interval:,.0f} timesteps.",
+            "Copy it more often.",
+            _set(case, target_update_interval=min(250, int(interval) // 4))
+            | (_steady(case) or _set(case)),
+        )
+    if not lag < SHORT_LAG:
+        return None
+    slower = _set(case, tau=0.005)
+    if is_dqn and tau == 1:
+        slower = _set(case, target_update_interval=max(250, 50 * steps_per_update))
+    return Suspect(
+        Cause.FAST_TARGET,
+        f"The target network catches up within {lag:.0f} update{'s' * (lag >= 1.5)}, so Q chases "
+        "itself.",
+        "Move it more slowly.",
+        slower,
+    )
+
+
+def _short_horizon(case: Case, _: Kinds) -> Suspect | None:
+    if not (gamma := case.setting("gamma")) < LOW_GAMMA:
+        return None
+    reason = f"With `gamma={gamma:g}`, rewards count for only about {1 / (1 - gamma):.1f} steps."
+    return Suspect(Cause.SHORT_HORIZON, reason, "Look further ahead.", _set(case, gamma=0.99))
+
+
+def _too_random(case: Case, _: Kinds) -> Suspect | None:
+    """SAC weighs entropy against rewards, and the others against advantages of about 1."""
+    bonus, is_sac = case.setting("ent_coef"), "ent_coef" in case.windows
+    if not bonus > (case.largest("reward_size") if is_sac else HIGH_ENTROPY_BONUS):
+        return None
+    return Suspect(
+        Cause.TOO_RANDOM,
+        f"With `ent_coef={bonus:g}`, acting at random pays more than the rewards do.",
+        "Lower the entropy bonus.",
+        _set(case, ent_coef='"auto"' if is_sac else 0.0),
+    )
+
+
+def _other_task(case: Case) -> Suspect | None:
+    """The evaluated return of a trained policy fell, while that of training rose."""
+    fall = case.fall
+    if not (fall and fall.source == "greedy" and case.was_pretrained and case.training.has_risen):
+        return None
+    if fall.is_made_up:
+        return None
+    return Suspect(
+        Cause.OTHER_TASK,
+        "The training return rose meanwhile, so training seems to be on another task.",
+        "Rehearse the first one, on its `callback.transitions`.",
+        _change(
+            case,
+            "from interference_sb3 import RehearsalCallback",
+            learn={"callback": "[callback, RehearsalCallback(old_transitions)]"},
+        ),
+    )
+
+
+def _no_reward(case: Case, kinds: Kinds) -> Suspect | None:
+    is_constant = "no_learning" in kinds and case.training.points and case.training.is_constant
+    if case.fall or case.was_pretrained or not (is_constant or "stuck_policy" in kinds):
+        return None
+    setup = case.info.setup
+    if "exploration_fraction" in setup:
+        change = _set(case, exploration_fraction=0.5) | (_steady(case) or _set(case))
+    elif "policy_delay" in setup and "ent_coef" not in setup:
+        noise = "OrnsteinUhlenbeckActionNoise"
+        change = _change(
+            case,
+            f"from stable_baselines3.common.noise import {noise}",
+            lines=("zeros = np.zeros(vec_env.action_space.shape)",),
+            arguments={"action_noise": f"{noise}(zeros, zeros + 0.5)"},
+        )
+    elif "tau" in setup:
+        change = _set(case, use_sde=True)
+    else:
+        bolder = (
+            _set(case, use_sde=True) if case.has_continuous_actions else _set(case, ent_coef=0.01)
+        )
+        change = bolder | _normalised(case) | (_steady(case) or _set(case))
+    reason = "The agent does not seem to have found anything better to do."
+    return Suspect(Cause.NO_REWARD, reason, "Explore more widely.", change)
+
+
+def _the_algorithm(case: Case, kinds: Kinds) -> Suspect:
+    """With no setting to blame."""
+    if "divergence" in kinds:
+        cause, reason = Cause.FAST_TARGET, "Each target builds on the errors of the one before."
+    elif "ignored_errors" in kinds:
+        cause = Cause.IGNORED_ERRORS
+        reason = (
+            "DQN's Huber loss counts any error above 1 as 1, so these values are never put right."
+        )
+    elif case.was_pretrained:
+        cause = Cause.FORGETTING
+        reason = "The policy came trained, and updates as large as a new model's have undone it."
+    elif "no_learning" not in kinds:
+        cause, reason = (
+            Cause.FORGETTING,
+            "Updates on new states undo what was learned on earlier ones.",
+        )
+    else:
+        cause, reason = Cause.SLOW_START, "No setting stands out, so the run may just be too short."
+    if steady := _steady(case):
+        return Suspect(cause, reason, "Use the steady form of the algorithm.", steady)
+    if cause is Cause.SLOW_START:
+        longer = _change(case, learn={"total_timesteps": f"{3 * case.info.timestep:_}"})
+        return Suspect(cause, reason, "Train for longer.", longer)
+    rate = case.learning_rate / (10 if case.was_pretrained else 3)
+    lower = _set(case, learning_rate=float(f"{rate:.1g}")) if rate > 0 else _set(case)
+    return Suspect(cause, reason, "Lower the learning rate.", lower)
+
+
+_RULES: tuple[Callable[[Case, Kinds], Suspect | None], ...] = (
+    _bad_data,
+    _bad_scale,
+    _started_over,
+    _rate,
+    _loose_updates,
+    _target,
+    _short_horizon,
+    _too_random,
+)

@@ -1,0 +1,235 @@
+"""Whether a run's return rose or fell by more than its episodes' own spread explains.
+
+Episodes are pooled into points, and stretches of one to a few points are compared.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from interference_monitor.diagnosis.returns import known, since
+from interference_monitor.results.history import History, Table, latest_branch
+
+LOST_SHARE = 0.45
+"""Of its gain, or for a pretrained policy of its size, that the return loses in a fall."""
+FALL_OVER_ERROR = 4.5
+"""High, because every pair of stretches is a chance for a false alarm."""
+RISE_OVER_ERROR = 3.0
+LUCK = 1.0
+
+_LEAST_EPISODES = 4
+_POINTS, _MOST_POINTS, _LONG_POINT = 40, 200, 1_000
+_OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.0
+_LEAST_SHARE_OF_BEST = 0.3
+_EPISODES_OF_AN_EVALUATION = 10
+
+
+class Stretches(NamedTuple):
+    """Each covers the groups of episodes from `start` to just before `stop`."""
+
+    start: np.ndarray
+    stop: np.ndarray
+    episodes: np.ndarray
+    mean: np.ndarray
+    error: np.ndarray
+    spread: np.ndarray
+
+    def at(self, index: "np.ndarray | int") -> "Stretches":
+        return Stretches(*(column[index] for column in self))
+
+
+class Fall(NamedTuple):
+    source: str
+    best: float
+    best_at: int
+    worst: float
+    episodes: tuple[int, int]
+    """How many `best` and `worst` are the means of."""
+    error: float
+    """The standard error of the difference."""
+    since: int
+    last: float
+    is_made_up: bool
+
+
+@dataclass(frozen=True)
+class Course:
+    """Groups of episodes in the order of time. An evaluation is one group."""
+
+    source: str
+    timesteps: np.ndarray
+    counts: np.ndarray
+    means: np.ndarray
+    deviations: np.ndarray
+    was_pretrained: bool
+    least_episodes: int = 1
+    """In a point. Of many environments, the first to finish are not a fair sample."""
+
+    @staticmethod
+    def of_training(history: History, windows: Table) -> "Course":
+        table = history.episodes
+        steps = table["timestep"]
+        if not len(steps):  # An older record has only the windows' means.
+            steps, means = known(windows, "return")
+            counts, was_pretrained = np.ones(len(steps)), _was_pretrained(history, steps)
+            return Course("training", steps, counts, means, 0 * counts, was_pretrained)
+        is_latest = steps <= np.minimum.accumulate(steps[::-1])[::-1]
+        steps, *columns = (column[is_latest] for column in table.values())
+        least = max(_LEAST_EPISODES, int(history.info.setup.get("n_envs", 1)))
+        return Course("training", steps, *columns, _was_pretrained(history, steps), least)  # type: ignore[call-arg,arg-type]
+
+    @staticmethod
+    def of_evaluations(history: History, greedy: History) -> "Course":
+        table = latest_branch(greedy.evaluations)
+        steps, means = known(table, "return")
+        errors = table["stderr/return"][np.isfinite(table["return"])]
+        counts = np.where(np.isfinite(errors), _EPISODES_OF_AN_EVALUATION, 1)
+        deviations = np.nan_to_num(errors) * np.sqrt(counts - 1)
+        return Course("greedy", steps, counts, means, deviations, _was_pretrained(history, steps))
+
+    @property
+    def episodes(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def points(self) -> int:
+        return len(self._edges) - 1
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether nearly every episode had the same return."""
+        usual = (self.means == np.median(self.means)) & (self.deviations == 0)
+        return bool(self.counts[usual].sum() >= 0.95 * self.episodes)
+
+    @cached_property
+    def ends(self) -> Stretches:
+        """The first and the last fifth."""
+        edges, fifth = self._edges, max(1, self.points // 5)
+        return self._stretches(edges[[0, -1 - fifth]], edges[[fifth, -1]])
+
+    @cached_property
+    def has_risen(self) -> bool:
+        """Whether some end of the run is clearly better than some beginning."""
+        if self.points < 2:
+            return False
+        widths = np.maximum(1, self.points // np.array([_MOST_POINTS, 10, 5, 3]))
+        first = self._stretches(0 * widths, self._edges[widths])
+        last = self._stretches(self._edges[-1 - widths[2:]], self._edges[[-1, -1]])
+        rises = last.mean[:, None] - first.mean
+        return bool((rises > RISE_OVER_ERROR * np.hypot(last.error[:, None], first.error)).any())
+
+    @cached_property
+    def fall(self) -> Fall | None:
+        """The deepest fall that has not been made up, or else the deepest of all."""
+        if self.points < 2:
+            return None
+        peaks, lows = self._peaks_and_later_lows()
+        opening = self._edges[[1, max(1, min(_OPENING_POINTS, self.points // 4))]]
+        start = self._stretches(0 * opening, opening)
+        floor = min(*start.mean, self.ends.mean[0])
+        gain, depth = peaks.mean - floor, peaks.mean - lows.mean
+        error = np.hypot(peaks.error, lows.error)
+        is_fall = depth > FALL_OVER_ERROR * error
+        if self.was_pretrained:
+            gain = np.maximum.reduce([gain, np.abs(peaks.mean), np.abs(lows.mean)])
+        else:  # Random actions may beat a first policy, and early ups and downs lose nothing.
+            is_fall &= gain > FALL_OVER_ERROR * peaks.error
+            is_fall &= gain > _GAIN_OVER_SPREAD * start.spread[1]
+            is_fall &= gain >= _LEAST_SHARE_OF_BEST * (self._sliding(2).mean.max() - floor)
+        # The best and the worst of many stretches are each a little lucky.
+        is_fall &= depth - LUCK * error >= LOST_SHARE * gain
+        if not is_fall.any():
+            return None
+        points = self._sliding(1)
+        last = self._sliding(2 if self.source == "training" and self.points > 4 else 1).mean[-1]
+        made_up_at = peaks.mean - np.minimum(depth / 2, LOST_SHARE * gain)
+        lasts = is_fall & (last < made_up_at)
+        worst = int(np.argmax(np.where(lasts if lasts.any() else is_fall, depth, 0)))
+        peak, low = peaks.at(worst), lows.at(worst)
+        until = points.stop[-1] if lasts.any() else low.stop
+        points = points.at((points.stop > peak.stop) & (points.stop <= until))
+        began = self.timesteps[np.maximum(points.start, peak.stop)]
+        return Fall(
+            self.source,
+            float(peak.mean),
+            int(self.timesteps[peak.stop - 1]),
+            float(low.mean),
+            (int(peak.episodes), int(low.episodes)),
+            float(error[worst]),
+            since(began, points.mean < made_up_at[worst]),
+            float(last),
+            not lasts.any(),
+        )
+
+    def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
+        """Each short stretch, and the best one before it. A peak must have been held."""
+        lows = _joined([self._sliding(width) for width in (1, 2, 4)])
+        candidates = [self._sliding(width) for width in (2, 4)]
+        if self.was_pretrained:  # It may be lost within a few episodes.
+            firsts = np.arange(1, min(len(self.means), _LEAST_EPISODES + 1))
+            candidates.append(self._stretches(0 * firsts, firsts))
+        peaks = _joined(candidates)
+        if not self.was_pretrained:  # An untrained policy's greedy return is luck.
+            peaks = peaks.at(self.timesteps[peaks.start] > 0)
+        peaks = peaks.at(np.argsort(peaks.stop, kind="stable"))
+        scores = peaks.mean - peaks.error
+        is_record = scores >= np.maximum.accumulate(scores)
+        peaks = peaks.at(is_record)
+        best = np.searchsorted(peaks.stop, lows.start, side="right") - 1
+        return peaks.at(best[best >= 0]), lows.at(best >= 0)
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        """Of the points. What is left over joins the last."""
+        if self.least_episodes == 1 or not len(self.means):
+            return np.arange(len(self.means) + 1)
+        length = self.timesteps[-1] - self.timesteps[0]
+        span = max(min(length / _POINTS, _LONG_POINT), length / _MOST_POINTS)
+        totals = np.append(0, np.cumsum(self.counts))
+        by_count = np.searchsorted(totals, totals[:-1] + self.least_episodes)
+        by_time = np.searchsorted(self.timesteps, np.append(0, self.timesteps[:-1]) + span) + 1
+        by_time[0] = 0  # The first episodes show where the run started from.
+        following, edges = np.maximum(by_count, by_time).tolist(), [0]
+        while edges[-1] < len(following) and following[edges[-1]] <= len(following):
+            edges.append(following[edges[-1]])
+        return np.array([0, *edges[1:-1], len(following)])
+
+    def _sliding(self, width: int) -> Stretches:
+        return self._stretches(self._edges[:-width], self._edges[width:])
+
+    def _stretches(self, start: np.ndarray, stop: np.ndarray) -> Stretches:
+        count, mean, variance = self._moments(start, stop)
+        error = np.sqrt(np.maximum(variance, self._usual_variance) / count)
+        return Stretches(start, stop, count, mean, error, np.sqrt(variance))
+
+    def _moments(self, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, ...]:
+        count, total, squares = self._sums[:, stop] - self._sums[:, start]
+        variance = np.maximum(squares - total**2 / count, 0) / np.maximum(count - 1, 1)
+        return count, self.means[0] + total / count, variance
+
+    @cached_property
+    def _sums(self) -> np.ndarray:
+        offsets = self.means - self.means[0]  # Keeps the squares exact where returns are large.
+        terms = self.counts * np.array([offsets**0, offsets, offsets**2 + self.deviations**2])
+        return np.pad(terms.cumsum(axis=1), ((0, 0), (1, 0)))
+
+    @cached_property
+    def _usual_variance(self) -> float:
+        """A few episodes may agree by chance, so no stretch counts as calmer than the run."""
+        count, means, variances = self._moments(self._edges[:-1], self._edges[1:])
+        if count.max() > 1:
+            return float(variances.mean())
+        return float(np.median(np.abs(np.diff(means))) ** 2) if len(means) > 2 else 0.0
+
+
+def _joined(parts: list[Stretches]) -> Stretches:
+    return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _was_pretrained(history: History, timesteps: np.ndarray) -> bool:
+    """Where that was not recorded, a run whose returns begin late was resumed."""
+    if history.info.was_pretrained is not None:
+        return history.info.was_pretrained
+    return len(timesteps) > 1 and bool(timesteps[0] > 2 * np.diff(timesteps).max())

@@ -1,0 +1,241 @@
+"""What went wrong in a run, and when. docs/reading.md has the rules in words.
+
+Raw interference spans many orders of magnitude between tasks, so no rule puts a threshold on it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from interference_monitor.diagnosis.case import Case
+from interference_monitor.diagnosis.returns import known, lately, since
+from interference_monitor.results.windows import divergence_in
+
+RUINOUS_SIZE = 1_000
+RUNAWAY_FACTOR = 100
+DYING_ABOVE = 0.85
+SATURATED_ABOVE = 0.97
+HARDLY = 0.02
+"""A share of the actions, or of their range."""
+NO_SPREAD = 0.003
+FRAGILE_ABOVE = 0.08
+RARE_OVER_MEDIAN = 30
+HUBER_LIMIT = 1.0
+# The sizes that are blamed once something has gone wrong.
+_SUITABLE = {"input_size": ("inputs", 0.01, 50), "reward_size": ("rewards", 0.002, 100)}
+
+
+class Symptom(NamedTuple):
+    kind: str
+    timestep: int
+    evidence: str
+    may_pass: bool = False
+    """Healthy runs go through it too, so it is raised only after a wait."""
+    needs_the_end: bool = False
+    """A slow starter looks the same, so it is raised only when training ends."""
+
+
+def symptoms_of(case: Case) -> list[Symptom]:
+    """In the order in which one leads to another."""
+    outcome = _fall(case) or _no_learning(case)
+    inner = [_divergence(case) or _runaway_entropy(case), _dying_units(case), _stuck_policy(case)]
+    given = [_bad_data(case), _bad_scale(case, bool(outcome) or any(inner)), _started_over(case)]
+    if not any(given + inner):
+        inner.append(_ignored_errors(case, has_cost=bool(outcome)))
+    return [symptom for symptom in (*given, *inner, outcome) if symptom]
+
+
+def _bad_data(case: Case) -> Symptom | None:
+    seen = case.info.incidents.get("bad_data")
+    if not seen or seen["field"] == "actions":
+        return None
+    field = seen["field"].removeprefix("next_")
+    evidence = f"the environment gave NaN or infinity in its {field}."
+    return Symptom("bad_data", seen["timestep"], evidence)
+
+
+def _bad_scale(case: Case, is_sick: bool) -> Symptom | None:
+    found, is_ruinous = [], False
+    for column, (what, low, high) in _SUITABLE.items():
+        timesteps, sizes = known(case.windows, column)
+        if (ruinous := sizes >= RUINOUS_SIZE).any():
+            found.append((timesteps[ruinous.argmax()], f"{what} of size {sizes[ruinous][0]:.2g}"))
+            is_ruinous = True
+        elif is_sick and len(sizes) and (np.median(sizes) >= high or 0 < sizes.max() <= low):
+            found.append((timesteps[0], f"{what} of size {np.median(sizes):.2g}"))
+    if not found:
+        return None
+    evidence = (
+        f"the network gets {' and '.join(text for _, text in found)}, where about 1 suits it."
+    )
+    return Symptom("bad_scale", int(min(found)[0]), evidence, needs_the_end=not is_ruinous)
+
+
+def _started_over(case: Case) -> Symptom | None:
+    if not (seen := case.info.incidents.get("started_over")):
+        return None
+    evidence = (
+        "the model had trained before, but learn() counted from 0 again, so exploration went from "
+        f"{seen['before']:.0%} back to {seen['after']:.0%} random actions."
+    )
+    return Symptom("started_over", seen["timestep"], evidence)
+
+
+def _divergence(case: Case) -> Symptom | None:
+    windows, incidents = case.all_windows, case.info.incidents
+    names = [name for name in ("timestep", "nonfinite", "q", "q_low", "q_high") if name in windows]
+    rows = zip(*(windows[name].tolist() for name in names), strict=True)
+    moments = [dict(zip(names, row, strict=True)) for row in rows]
+    nans = [case.first_nan, incidents.get("nonfinite_weights", {}).get("timestep")]
+    if incidents.get("bad_data", {}).get("field") == "actions":  # They come from the policy.
+        nans.append(incidents["bad_data"]["timestep"])
+    moments += [{"timestep": timestep, "nonfinite": 1} for timestep in nans if timestep is not None]
+    for moment in sorted(moments, key=lambda moment: moment["timestep"]):
+        if evidence := divergence_in(moment):
+            return Symptom("divergence", int(moment["timestep"]), evidence)
+    return None
+
+
+def _runaway_entropy(case: Case) -> Symptom | None:
+    """Q's range grows with SAC's α, so Q can follow it anywhere and stay inside."""
+    timesteps, alphas = known(case.windows, "ent_coef")
+    rewards = np.fmax(case.largest("reward_size"), 0)
+    away = alphas > RUNAWAY_FACTOR * max(rewards, 1)  # SB3 starts it at 1.
+    if not (len(alphas) and away[-1] and np.isnan(case.setting("ent_coef"))):
+        return None
+    evidence = f"`ent_coef` has grown to {alphas[-1]:.2g}, beside rewards of {rewards:.2g}."
+    return Symptom("divergence", since(timesteps, away), evidence)
+
+
+def _dying_units(case: Case) -> Symptom | None:
+    layers = {name: lately(case.windows, name) for name in case.windows if "dormant/" in name}
+    if not (dying := [name for name, share in layers.items() if share >= DYING_ABOVE]):
+        return None
+    worst = max(dying, key=layers.__getitem__)
+    timesteps, shares = known(case.windows, worst)
+    layer = worst.removeprefix("dormant/")
+    evidence = f"{layers[worst]:.0%} of the units of the layer {layer} hardly ever fire."
+    return Symptom("dying_units", since(timesteps, shares >= DYING_ABOVE), evidence, may_pass=True)
+
+
+def _stuck_policy(case: Case) -> Symptom | None:
+    """A policy that has solved its task may be sure of itself, at its bounds and at rest."""
+    late = {
+        name: lately(case.windows, f"actor/{name}")
+        for name in ("saturation", "spread", "variety", "drift")
+    }
+    fall, is_blind = case.fall, late["variety"] < HARDLY
+    is_poor = case.is_flat or (fall is not None and not fall.is_made_up)
+    has_moved = (
+        not case.largest("actor/drift") < HARDLY / 4 or case.largest("policy_churn") > HARDLY
+    )
+    signs = [
+        sign
+        for sign in _signs_of_being_stuck(case, late, has_moved)
+        if is_poor or (is_blind and not case.why_too_short)
+    ]
+    if not signs or (late["drift"] >= HARDLY and len(signs) < 2):
+        return None
+    (column, holds, _), texts = signs[0], [text for *_, text in signs]
+    evidence = "; ".join(texts) + "."
+    is_plain = column in ("actor/saturation", "actor/spread")
+    return Symptom("stuck_policy", holds, evidence, may_pass=True, needs_the_end=not is_plain)
+
+
+def _signs_of_being_stuck(
+    case: Case, late: dict[str, float], has_moved: bool
+) -> Iterator[tuple[str, int, str]]:
+    """Each with its column, and the timestep from which it has held."""
+
+    def sign(name: str, limit: float, text: str) -> tuple[str, int, str]:
+        timesteps, values = known(case.windows, f"actor/{name}")
+        holds = values >= limit if name == "saturation" else values < limit
+        return f"actor/{name}", since(timesteps, holds), text
+
+    if late["saturation"] >= SATURATED_ABOVE:
+        yield sign(
+            "saturation", SATURATED_ABOVE, f"{late['saturation']:.0%} of the actions are at a bound"
+        )
+    elif late["spread"] < NO_SPREAD:
+        entropy = lately(case.windows, "actor/entropy")
+        yield sign(
+            "spread", NO_SPREAD, f"the policy no longer explores, at an entropy of {entropy:.2g}"
+        )
+    if not has_moved:
+        return
+    if late["variety"] < HARDLY:
+        same = (
+            f"the action varies by only {late['variety']:.1%} of its range between states"
+            if case.has_continuous_actions
+            else f"the policy picks the same action in {1 - late['variety']:.0%} of the states"
+        )
+        yield sign("variety", HARDLY, same)
+    if late["drift"] < HARDLY / 100:
+        yield sign("drift", HARDLY / 100, "updates no longer change any action")
+
+
+def _ignored_errors(case: Case, has_cost: bool) -> Symptom | None:
+    """Many good runs have them, so they count only if the return or the policy suffers."""
+    setup, windows = case.info.setup, case.windows
+    if "exploration" not in windows or "squared_loss" in setup.get("remedies", ""):
+        return None
+    timesteps, rare = known(windows, "td_error/rare")
+    usual = known(windows, "td_error/median")[1]
+    ignored = rare > np.maximum(RARE_OVER_MEDIAN * usual, 5 * HUBER_LIMIT)
+    churn = lately(windows, "policy_churn")
+    if not (2 * ignored.sum() > len(ignored) and (has_cost or churn >= FRAGILE_ABOVE)):
+        return None
+    ends = np.sqrt(lately(windows, "squared_td_error/terminal"))
+    size = lately(windows, "td_error/rare")
+    evidence = (
+        f"1% of the transitions have TD errors of about {size:.3g}, and most have "
+        f"{lately(windows, 'td_error/median'):.2g}."
+        + (f" Those that end an episode have {ends:.3g}." if ends > size / 3 else "")
+        + (
+            f" One update changes {churn:.0%} of the greedy actions."
+            if churn >= FRAGILE_ABOVE
+            else ""
+        )
+    )
+    return Symptom("ignored_errors", int(timesteps[ignored.argmax()]), evidence, needs_the_end=True)
+
+
+def _fall(case: Case) -> Symptom | None:
+    if (fall := case.fall) is None:
+        return None
+    is_counted = fall.source == "training" and case.training.least_episodes > 1
+    counts = " (means of {:,} and {:,} episodes)".format(*fall.episodes) if is_counted else ""
+    evidence = (
+        f"the {fall.source} return fell from {fall.best:.4g} at timestep {fall.best_at:,} to "
+        f"{fall.worst:.4g}{counts}, where chance explains about {2 * fall.error:.2g}."
+    )
+    windows = case.windows
+    if "q_high" in windows:
+        is_near = fall.best_at <= windows["timestep"]
+        excess = np.where(is_near & (windows["timestep"] <= fall.since), windows["q"], np.nan)
+        above = excess > windows["q_high"] + 0.02 * (windows["q_high"] - windows["q_low"])
+        if above.any():
+            q, high = (windows[name][above][-1] for name in ("q", "q_high"))
+            evidence += (
+                f" Just before, mean Q was {q:.4g}, above the {high:.3g} that rewards allow."
+            )
+    if fall.is_made_up:
+        return Symptom("setback", fall.since, f"{evidence} It has come back to {fall.last:.4g}.")
+    has_moved = abs(fall.last - fall.worst) > (fall.best - fall.worst) / 20
+    now = f" It is now {fall.last:.4g}." if has_moved else ""
+    return Symptom("collapse", fall.since, evidence + now, may_pass=True)
+
+
+def _no_learning(case: Case) -> Symptom | None:
+    if not case.is_flat:
+        return None
+    course = case.training if case.training.points >= 3 else case.evaluated
+    (first, last), error = course.ends.mean, float(np.hypot(*course.ends.error))
+    evidence = (
+        f"nearly every episode had the same return, {np.median(course.means):.4g}."
+        if course.is_constant
+        else f"the {course.source} return was {first:.4g} at first and {last:.4g} at last, where "
+        f"chance explains a difference of about {2 * error:.2g}."
+    )
+    return Symptom("no_learning", 0, evidence, needs_the_end=True)
