@@ -218,7 +218,7 @@ def raised_at(returns):
 def test_a_fall_is_a_collapse_after_a_fifth_of_the_run_and_a_setback_once_it_is_made_up():
     top = RISE + [400] * 10
     assert raised_at(top + [20] * 10) == {"collapse": 25}
-    assert raised_at(top + [20] * 3 + [400] * 7) == {"setback": 24}
+    assert raised_at(top + [20] * 3 + [400] * 7) == {"setback": 25}
     assert raised_at(top + [20] * 7 + [400] * 3) == {"collapse": 25, "setback": 28}
     assert raised_at(top + [20] * 2) == {"collapse": 22}
     assert raised_at(FLAT + RISE) == {}

@@ -66,7 +66,8 @@ class Case:
     @property
     def is_flat(self) -> bool:
         """Whether a policy that began untrained has had its chance, and is no better."""
-        return not (self.was_pretrained or self.has_risen or self.fall or self.why_too_short)
+        has_learned = self.has_risen or self.training.fall or self.evaluated.fall
+        return not (self.was_pretrained or has_learned or self.why_too_short)
 
     @cached_property
     def why_too_short(self) -> str | None:
