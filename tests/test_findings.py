@@ -161,6 +161,11 @@ def test_signals(returns, columns, expected):
     assert kinds(returns, columns) == expected
 
 
+def test_a_fall_counts_while_exploration_shrinks_but_not_if_it_grew():
+    assert kinds(RISE_AND_FALL, {"exploration": np.linspace(1, 0.05, 10)}) == ["collapse"]
+    assert kinds(RISE_AND_FALL, {"exploration": [0.05] * 6 + [1] * 4}) == []
+
+
 def test_q_above_its_bound_is_quoted_with_the_fall_that_follows():
     columns = {"q": [90] * 5 + [108] + [60] * 4, "q_low": 0, "q_high": 100}
     (finding,) = summarise(history_of(RISE_AND_FALL, columns, noise=0)).findings
@@ -218,8 +223,8 @@ def raised_at(returns):
 def test_a_fall_is_a_collapse_after_a_fifth_of_the_run_and_a_setback_once_it_is_made_up():
     top = RISE + [400] * 10
     assert raised_at(top + [20] * 10) == {"collapse": 25}
-    assert raised_at(top + [20] * 3 + [400] * 7) == {"setback": 25}
-    assert raised_at(top + [20] * 7 + [400] * 3) == {"collapse": 25, "setback": 28}
+    assert raised_at(top + [20] * 3 + [400] * 7) == {"setback": 24}
+    assert raised_at(top + [20] * 7 + [400] * 3) == {"collapse": 25, "setback": 29}
     assert raised_at(top + [20] * 2) == {"collapse": 22}
     assert raised_at(FLAT + RISE) == {}
     assert raised_at(FLAT + FLAT) == {"no_learning": 20}

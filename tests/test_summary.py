@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from stable_baselines3 import A2C, DQN, PPO, SAC
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -142,6 +142,33 @@ def test_a_loaded_model_that_explores_anew(resets, tmp_path):
     model.learn(30, callback=callback, reset_num_timesteps=resets)
     assert kinds(callback) == ["started_over"] * resets
     assert ("from 5% back to 100%" in " ".join(str(callback.summary()).split())) == resets
+
+
+@pytest.mark.parametrize("keeps_statistics", [False, True])
+def test_a_loaded_model_without_its_statistics(keeps_statistics, tmp_path):
+    trained = small(A2C, VecNormalize(make_vec_env("CartPole-v1", 2))).learn(32)
+    trained.save(tmp_path / "model")
+    env = trained.get_env() if keeps_statistics else VecNormalize(make_vec_env("CartPole-v1", 2))
+    callback = InterferenceCallback()
+    A2C.load(tmp_path / "model", env).learn(32, callback, reset_num_timesteps=False)
+    assert kinds(callback) == ["started_over"] * (not keeps_statistics)
+    assert ("VecNormalize.load" in str(callback.summary())) != keeps_statistics
+
+
+def test_a_trained_actor_that_warms_up_again():
+    model, callback = small(SAC, "Pendulum-v1").learn(24), InterferenceCallback()
+    model.learning_starts = 10_000
+    model.learn(5, callback)
+    assert "back to 100% random actions" in callback.summary().findings[0].evidence
+
+
+def test_a_dead_actor_is_raised_while_it_trains_and_can_end_the_run():
+    model = small(TD3, Noise(continuous=True), train_freq=16, gradient_steps=1)
+    model.actor.mu[-2].bias.data.fill_(50)
+    callback = InterferenceCallback(window=200, stop_on="stuck_policy", measure_every=1)
+    model.learn(5_000, callback)
+    assert model.num_timesteps < 3_000
+    assert "100% of the actions are at a bound" in callback.summary().findings[0].evidence
 
 
 def rise_and_fall(count, seen, _):

@@ -26,6 +26,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 _NOT_SETUP = {"device", "env", "policy", "policy_kwargs", "tensorboard_log", "verbose"}
+_LONG_WARM_UP = 1_000
 _PASS_ALL_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
@@ -112,12 +113,22 @@ def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
     return list(takewhile(lambda episode: episode is not last_seen, newest_first))[::-1]
 
 
-def exploration_reset(model: Any) -> tuple[float, float] | None:
-    """The old and the new rate, if `learn()` has just sent a trained DQN's exploration back up."""
-    if model.num_timesteps or not (model._n_updates and hasattr(model, "exploration_rate")):
-        return None
-    before, after = float(model.exploration_rate), float(model.exploration_schedule(1.0))
-    return (before, after) if after > before + 0.25 else None
+def what_started_over(model: Any) -> dict[str, Any]:
+    """What a trained model has lost as `learn()` begins: its low exploration, or its statistics."""
+    lost: dict[str, Any] = {}
+    if not model._n_updates:
+        return lost
+    if not model.num_timesteps and hasattr(model, "exploration_rate"):
+        before, after = float(model.exploration_rate), float(model.exploration_schedule(1.0))
+        lost |= {"before": before, "after": after} if after > before + 0.25 else {}
+    elif not model.num_timesteps and getattr(model, "learning_starts", 0) >= _LONG_WARM_UP:
+        lost |= {"before": 0.0, "after": 1.0}
+    wrapper = model.get_vec_normalize_env()
+    if wrapper and wrapper.norm_obs and wrapper.training:
+        rms = wrapper.obs_rms
+        seen = min(part.count for part in (rms.values() if isinstance(rms, dict) else [rms]))
+        lost |= {"new_statistics": True} if seen < model.n_envs + 1 else {}
+    return lost
 
 
 def learning_rate(model: Any) -> float:

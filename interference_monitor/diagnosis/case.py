@@ -55,13 +55,20 @@ class Case:
     def fall(self) -> Fall | None:
         """Of the greedy return, or else of the training return if the greedy one did not hold."""
         greedy, fall = self.evaluated, self.training.fall
-        if greedy.fall or not fall:
+        if greedy.fall or not fall or self._explores_more(fall):
             return greedy.fall
         before, after = greedy.timesteps < fall.since, greedy.timesteps >= fall.since
         if after.sum() < 2 or not before.any():
             return fall
         best = greedy.means[before][-3:].max()
         return fall if best - greedy.means[after].min() > (fall.best - fall.worst) / 3 else None
+
+    def _explores_more(self, fall: Fall) -> bool:
+        timesteps, rates = known(self.windows, "exploration")
+        if not len(rates):
+            return False
+        before = rates[timesteps <= max(fall.best_at, timesteps[0])][-1]
+        return bool(rates[timesteps >= min(fall.since, timesteps[-1])][:2].max() > before + 0.1)
 
     @property
     def is_flat(self) -> bool:

@@ -112,11 +112,18 @@ def _bad_scale(case: Case, kinds: Kinds) -> Suspect | None:
 def _started_over(case: Case, kinds: Kinds) -> Suspect | None:
     if "started_over" not in kinds:
         return None
+    seen = case.info.incidents["started_over"]
+    loading = 'vec_env = VecNormalize.load("vecnormalize.pkl", vec_env)'
     return Suspect(
         Cause.STARTED_OVER,
-        "learn() starts all schedules again unless it is told not to.",
-        "Go on where it stopped, after `load_replay_buffer` if you saved the buffer.",
-        _change(case, learn={"reset_num_timesteps": "False"}),
+        "A saved model holds neither VecNormalize's statistics nor a replay buffer, and learn() "
+        "starts every schedule again unless it is told not to.",
+        "Load all that you saved with the model, and go on where it stopped.",
+        _change(
+            case,
+            lines=(loading,) * ("new_statistics" in seen),
+            learn={"reset_num_timesteps": "False"} if "before" in seen else {},
+        ),
     )
 
 

@@ -12,16 +12,16 @@ import numpy as np
 from interference_monitor.diagnosis.returns import known, since
 from interference_monitor.results.history import History, Table, latest_branch
 
-LOST_SHARE = 0.45
-"""Of its gain, or for a pretrained policy of its size, that the return loses in a fall."""
+# Shares of what the return had gained: lost in a fall that lasts, lost in one that was made up,
+# and still missing as long as it lasts.
+COLLAPSE_SHARE, SETBACK_SHARE, STILL_LOST_SHARE = 0.45, 0.5, 0.4
 FALL_OVER_ERROR = 4.5
 """High, because every pair of stretches is a chance for a false alarm."""
 RISE_OVER_ERROR = 3.0
-LUCK = 1.0
 
 _LEAST_EPISODES = 4
 _POINTS, _MOST_POINTS, _LONG_POINT = 40, 200, 1_000
-_OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.0
+_OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.5
 _LEAST_SHARE_OF_BEST = 0.3
 _EPISODES_OF_AN_EVALUATION = 10
 
@@ -125,28 +125,18 @@ class Course:
         """The deepest fall that has not been made up, or else the deepest of all."""
         if self.points < 2:
             return None
-        peaks, lows = self._peaks_and_later_lows()
-        opening = self._edges[[1, max(1, min(_OPENING_POINTS, self.points // 4))]]
-        start = self._stretches(0 * opening, opening)
-        floor = min(*start.mean, self.ends.mean[0])
-        gain, depth = peaks.mean - floor, peaks.mean - lows.mean
-        error = np.hypot(peaks.error, lows.error)
-        is_fall = depth > FALL_OVER_ERROR * error
-        if self.was_pretrained:
-            gain = np.maximum.reduce([gain, np.abs(peaks.mean), np.abs(lows.mean)])
-        else:  # Random actions may beat a first policy, and early ups and downs lose nothing.
-            is_fall &= gain > FALL_OVER_ERROR * peaks.error
-            is_fall &= gain > _GAIN_OVER_SPREAD * start.spread[1]
-            is_fall &= gain >= _LEAST_SHARE_OF_BEST * (self._sliding(2).mean.max() - floor)
-        # The best and the worst of many stretches are each a little lucky.
-        is_fall &= depth - LUCK * error >= LOST_SHARE * gain
-        if not is_fall.any():
-            return None
-        points = self._sliding(1)
+        points, (peaks, lows) = self._sliding(1), self._peaks_and_later_lows()
+        gain, is_real = self._gains(peaks, lows)
+        depth, error = peaks.mean - lows.mean, np.hypot(peaks.error, lows.error)
+        is_real &= depth > FALL_OVER_ERROR * error
         last = self._sliding(2 if self.source == "training" and self.points > 4 else 1).mean[-1]
-        made_up_at = peaks.mean - np.minimum(depth / 2, LOST_SHARE * gain)
-        lasts = is_fall & (last < made_up_at)
-        worst = int(np.argmax(np.where(lasts if lasts.any() else is_fall, depth, 0)))
+        made_up_at = peaks.mean - STILL_LOST_SHARE * gain
+        # The best and the worst of many stretches are each a little lucky.
+        lasts = is_real & (last < made_up_at) & (depth - error >= COLLAPSE_SHARE * gain)
+        chosen = lasts if lasts.any() else is_real & (depth - 2 * error >= SETBACK_SHARE * gain)
+        if not chosen.any():
+            return None
+        worst = int(np.argmax(depth * chosen))
         peak, low = peaks.at(worst), lows.at(worst)
         until = points.stop[-1] if lasts.any() else low.stop
         points = points.at((points.stop > peak.stop) & (points.stop <= until))
@@ -162,6 +152,21 @@ class Course:
             float(last),
             not lasts.any(),
         )
+
+    def _gains(self, peaks: Stretches, lows: Stretches) -> tuple[np.ndarray, np.ndarray]:
+        """What there was to lose at each peak, and whether that was anything."""
+        opening = self._sliding(1).at(np.arange(max(1, min(_OPENING_POINTS, self.points // 4))))
+        floor = min(opening.mean[0], opening.mean.mean(), self.ends.mean[0])
+        gain = peaks.mean - floor
+        if self.was_pretrained:  # Nobody saw what it had gained.
+            gain = np.maximum.reduce([gain, np.abs(peaks.mean), np.abs(lows.mean)])
+            return gain, gain > 0
+        # Random actions may beat a first policy, and early ups and downs lose little.
+        least = max(
+            _GAIN_OVER_SPREAD * opening.spread.mean(),
+            _LEAST_SHARE_OF_BEST * (self._sliding(2).mean.max() - floor),
+        )
+        return gain, gain > np.maximum(least, FALL_OVER_ERROR * peaks.error)
 
     def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
         """Each short stretch, and the best one before it. A peak must have been held."""

@@ -75,10 +75,17 @@ def _bad_scale(case: Case, is_sick: bool) -> Symptom | None:
 def _started_over(case: Case) -> Symptom | None:
     if not (seen := case.info.incidents.get("started_over")):
         return None
-    evidence = (
-        "the model had trained before, but learn() counted from 0 again, so exploration went from "
-        f"{seen['before']:.0%} back to {seen['after']:.0%} random actions."
-    )
+    resets = []
+    if "before" in seen:
+        resets.append(
+            f"learn() counted from 0 again, so exploration went from {seen['before']:.0%} back to "
+            f"{seen['after']:.0%} random actions"
+        )
+    if "new_statistics" in seen:
+        resets.append(
+            "its VecNormalize is a new one, so the network gets other inputs than it knew"
+        )
+    evidence = f"the model had trained before, but {', and '.join(resets)}."
     return Symptom("started_over", seen["timestep"], evidence)
 
 
@@ -139,6 +146,8 @@ def _stuck_policy(case: Case) -> Symptom | None:
         return None
     (column, holds, _), texts = signs[0], [text for *_, text in signs]
     evidence = "; ".join(texts) + "."
+    if not is_poor:
+        evidence += " That is right only if one action is the best everywhere."
     is_plain = column in ("actor/saturation", "actor/spread")
     return Symptom("stuck_policy", holds, evidence, may_pass=True, needs_the_end=not is_plain)
 

@@ -13,7 +13,7 @@ from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import Snapshots
 from interference_monitor.evaluation.tracing import ACTIVATIONS
 from interference_monitor.interception import Function, Intercept
-from interference_monitor.td import Learner
+from interference_monitor.td import Batch, Learner
 
 SATURATED_BEYOND = 0.98
 _UPDATES_PER_CHURN_SAMPLE = 32
@@ -64,7 +64,8 @@ class ActorSignals:
             return {}
         weights = torch.cat([weights for _, weights in batches])
         signals = self._randomness(batches, weights) | seen.signals(weights)
-        signals["actor/variety"] = _mean(weights, action_distance(actions, _typical(actions)))
+        if _states_differ(batches[0][0]):
+            signals["actor/variety"] = _mean(weights, action_distance(actions, _typical(actions)))
         if actions.is_floating_point():
             at_bound = actions.abs() >= SATURATED_BEYOND
             signals["actor/saturation"] = _mean(weights, at_bound.float().mean(dim=1))
@@ -143,6 +144,11 @@ class _HeadInputs:
         if sum(map(len, squares)) == len(weights):
             signals["actor/preactivation"] = math.sqrt(_mean(weights, torch.cat(squares)))
         return signals
+
+
+def _states_differ(batch: Batch) -> bool:
+    seen = batch.observations
+    return any((x != x[0]).any() for x in (seen.values() if isinstance(seen, dict) else [seen]))
 
 
 def _typical(actions: torch.Tensor) -> torch.Tensor:

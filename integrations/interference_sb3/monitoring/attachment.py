@@ -80,8 +80,8 @@ class Attachment:
         watch.write_to(folder, writer, logger)
         for note in _notes(model, self._run, is_first):
             watch.note(note)
-        if exploration := internals.exploration_reset(model):
-            watch.report("started_over", 0, before=exploration[0], after=exploration[1])
+        if not self._is_offline and (lost := internals.what_started_over(model)):
+            watch.report("started_over", model.num_timesteps, **lost)
 
     def _hook(self, learner: ModelLearner) -> None:
         watch = self.watch
