@@ -7,6 +7,7 @@ import warnings
 import matplotlib
 import numpy as np
 import pytest
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -96,3 +97,17 @@ def test_without_matplotlib_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="`report` extra"):
         InterferenceCallback().plot()
+
+
+def test_the_summary_in_a_notebook_needs_no_matplotlib(monkeypatch):
+    callback, _ = spoiled(lambda bias: bias.add_(1e5))
+    callback.history.note("<script>`a<b`")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    summary = callback.summary()
+    card = Markup(summary._repr_html_())
+    for text in (summary.verdict, *(text for _, text in summary.rows())):
+        assert " ".join(text.replace("`", "").split()) in card.striptags()
+    assert "&lt;script&gt;<code>a&lt;b</code>" in str(card)
+    assert f">{escape(str(summary.findings[0].change))}</pre>" in str(card)
+    assert "<polyline" in str(card)
+    assert "not judged" in InterferenceCallback().summary()._repr_html_()

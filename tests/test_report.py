@@ -11,11 +11,13 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
+from browser import chromium, is_on_screen, page_at
 from interference_monitor import read_record
 from interference_monitor.cli import main
+from interference_monitor.diagnosis import overview, summarise
 from interference_monitor.diagnosis.runs import group_seeds, load_runs
 from interference_sb3 import ForgettingCallback, InterferenceCallback
-from runs import Every, small
+from runs import Every, curve, small
 
 NASTY = "=<script>$x^$&é"
 
@@ -54,16 +56,17 @@ def report(*arguments):
     main(["report", *map(str, arguments)])
 
 
-def test_the_page_leads_with_findings_and_holds_everything(root, tmp_path):
+def test_the_page_leads_with_the_sickest_run_and_holds_everything(root, tmp_path):
     report(root, "-o", tmp_path / "new" / "page.html")
     page = Page(tmp_path / "new" / "page.html")
     order = [
-        "Findings",
         "Divergence",
-        "Curves",
+        "Worst updates",
+        "DQN_1",
+        "What to try",
+        "Curves over timesteps",
         "At matched steps",
         "Layers over time",
-        "Worst updates",
     ]
     assert sorted(order, key=page.text.index) == order
     assert all(
@@ -73,6 +76,67 @@ def test_the_page_leads_with_findings_and_holds_everything(root, tmp_path):
     assert f"{NASTY}_1" in page.text
     assert NASTY in page.texts  # the block, as a label of the heat map
     assert all(link.startswith(("#", "data:")) for link in page.links)
+
+
+@pytest.fixture(scope="module")
+def fifty(root, tmp_path_factory):
+    """The address of a report on 50 runs, of which the sick one has the last name."""
+    folder = tmp_path_factory.mktemp("fifty")
+    shutil.copytree(root / f"{NASTY}_1", folder / ("z" * 90))
+    for number in range(49):
+        shutil.copytree(root / f"DQN_{number % 3 + 1}", folder / f"setting{number:02}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(overview, "MAX_CHARTED", 3)
+        report(folder, "-o", folder / "page.html")
+    with chromium() as browser:
+        yield browser, (folder / "page.html").as_uri()
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "rows"), [(390, 844, 3), (800, 900, 6), (1920, 1080, 12)]
+)
+def test_fifty_runs_read_well_in_a_browser(root, fifty, width, height, rows):
+    sick = summarise(read_record(root / f"{NASTY}_1"))
+    with page_at(*fifty, width, height) as page:
+        runs = page.locator("details.run > summary")
+        assert runs.count() == 50
+        assert is_on_screen(runs.nth(rows - 1))
+        for part, text in [(".name", "z" * 90), (".verdict", sick.verdict), (".cause", sick.cause)]:
+            assert is_on_screen(runs.first.locator(part))
+            assert text in runs.first.locator(part).inner_text()
+        assert is_on_screen(runs.first.locator("svg polyline"))
+        runs.first.click()
+        assert page.locator("details.run pre").first.inner_text() == str(sick.findings[0].change)
+        assert page.locator("details.run").first.locator(".charts > svg").count() == 4
+
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        too_wide = """[...document.querySelectorAll('body, body *:not(svg *)')].filter(
+            each => each.getBoundingClientRect().right > innerWidth
+                || each.scrollWidth > each.clientWidth + 1 && each.clientWidth).length"""
+        assert page.evaluate(too_wide) == 0
+        label_heights = """[...document.querySelectorAll('svg text')].map(
+            text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a)"""
+        assert min(page.evaluate(label_heights)) >= 10
+        assert "For this one's, name its folder" in page.locator("details.run").last.inner_text()
+
+
+def test_the_numbers_are_those_of_the_summary_and_of_tensorboard(root, fifty):
+    folder = root / "DQN_3"
+    summary = summarise(read_record(folder), read_record(folder, "forgetting"))
+    with page_at(*fifty, 1_920, 1_080) as page:
+        run = page.locator("details.run", has=page.locator(".name", has_text="setting02"))
+        labels, texts = (run.locator(name).all_text_contents() for name in ("dt", "dd"))
+        shown = run.locator(".return > span").inner_text()
+        drawn = run.locator("polyline").get_attribute("points")
+    assert [*zip(labels, texts, strict=True)] == [
+        (a, b.replace("`", "")) for a, b in summary.rows()
+    ]
+    steps, returns = np.transpose([*curve(folder, "forgetting/return").items()])
+    assert shown == f"{returns[0]:.4g} → {returns.max():.4g} → {returns[-1]:.4g}"
+    xs, ys = np.array([point.split(",") for point in drawn.split()], dtype=float).T
+    assert np.corrcoef(xs, steps)[0, 1] > 0.999
+    assert (np.diff(ys[np.argsort(returns)]) <= 0).all()  # The higher, the nearer to the top.
+    assert f"{curve(folder, '0_interference/3_mean_q')[600]:.4g}" in " ".join(texts)
 
 
 def test_seeds_are_grouped_only_if_their_settings_agree(root):
@@ -114,7 +178,7 @@ def test_a_run_that_is_still_going_or_measured_nothing(tmp_path):
         ),
     )
     small(tensorboard_log=tmp_path).learn(200, callback=[InterferenceCallback(), peek])
-    assert "No update was measured in: DQN_1" in Page(tmp_path / "5.html").text
+    assert "no update was measured" in Page(tmp_path / "5.html").text
     assert "Curves" in Page(tmp_path / "150.html").text
 
 
@@ -149,9 +213,9 @@ def test_other_mistakes(root, tmp_path, capsys, monkeypatch):
     assert_fails("is no folder", tmp_path / "missing")
     assert_fails("holds no run record", tmp_path)
     assert_fails("overwrite", root, "-o", root / "DQN_1" / "interference.1.jsonl")
-    for module in ("report", "page", "plots"):
-        monkeypatch.delitem(sys.modules, f"interference_monitor.diagnosis.{module}")
-    monkeypatch.delattr("interference_monitor.diagnosis.plots")
+    for module in ("report", "page", "plots", "drawing"):
+        monkeypatch.delitem(sys.modules, f"interference_monitor.diagnosis.{module}", raising=False)
+        monkeypatch.delattr(f"interference_monitor.diagnosis.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert_fails("`report` extra", root)
 
@@ -168,7 +232,8 @@ def test_a_resumed_checkpoint_is_plotted_in_place_of_the_abandoned_branch(tmp_pa
     steps, values = run.curve("q")
     assert list(steps) == [50, 100, 150, 200]
     assert list(values[2:]) == list(resumed.history.windows["q"])
-    assert ["Left out" in run.notes[-2], "repeat" in run.notes[-1]] == [True, True]
+    report(tmp_path, "-o", tmp_path / "page.html")
+    assert all(text in Page(tmp_path / "page.html").text for text in ("Left out", "steps repeat"))
 
 
 def test_runs_that_differ_out_of_sight_are_not_seeds(tmp_path):

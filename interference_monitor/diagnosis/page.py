@@ -1,14 +1,18 @@
 """The report as one HTML page with no scripts and nothing to fetch."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from importlib.resources import files
 
 import numpy as np
 from markupsafe import Markup
 
-from interference_monitor.diagnosis import plots
-from interference_monitor.diagnosis.markup import note, table, tag
+from interference_monitor.diagnosis import card, plots
+from interference_monitor.diagnosis.markup import COLOURS, charts, note, table, tag
+from interference_monitor.diagnosis.overview import overview
 from interference_monitor.diagnosis.runs import Group, Run, matched_spans
+
+MAX_NAMED = 12
+"""More groups than this cannot be told apart by their lines."""
 
 _COMPARED = {
     "return": "Training return",
@@ -22,54 +26,36 @@ _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff;
-  max-width: 70rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h2 { margin-top: 2rem } h3 { margin-bottom: .2rem; font-size: 1rem }
-svg { width: 100%; height: auto } pre { overflow-x: auto; background: #f4f5f7; padding: .8rem }
-table { border-collapse: collapse; width: 100% } td, th { overflow-wrap: break-word }
-td, th { text-align: left; vertical-align: top; padding: .35rem 1rem .35rem 0;
-  border-bottom: 1px solid #dde1e6 }
-summary { cursor: pointer; padding: .2rem 0 } .note { color: #57606a }
-.key { display: inline-block; width: 1.6rem; margin: 0 .4rem .25rem 0; border-top-width: 3px }
-.legend > span { display: inline-block; margin-right: 1.4rem }
-</style>"""
+<link rel="icon" href="data:,">"""
 
 
 def document(title: str, parts: Iterable[Markup]) -> str:
-    return "\n".join([_HEAD, tag("title", title), tag("h1", title), *parts, "</html>\n"])
+    sheet = files("interference_monitor.diagnosis").joinpath("report.css").read_text("utf-8")
+    style = tag("style", Markup(sheet + card.STYLE))
+    return "\n".join([_HEAD, style, tag("title", title), tag("h1", title), *parts, "</html>\n"])
 
 
 def sections(groups: Sequence[Group], problems: Sequence[str]) -> list[Markup]:
     runs = [run for group in groups for run in group.runs]
-    parts = [*(tag("p", problem) for problem in problems), *_findings(runs)]
-    parts += [*_curves(groups), *_comparison(groups), *_heat_maps(groups), tag("h2", "Runs")]
-    return parts + [_details(run, is_open=len(runs) == 1) for run in runs]
-
-
-def _findings(runs: Sequence[Run]) -> Iterator[Markup]:
-    yield tag("h2", "Findings")
-    rows = [
-        (run.label, tag("b", found.title), f"{found.timestep:,}", found.evidence, found.advice)
-        for run in runs
-        for found in run.summary.findings
-    ]
-    if rows:
-        yield table(("Run", "Finding", "From timestep", "Evidence", "What to try"), rows)
-    quiet = [run for run in runs if not run.summary.findings]
-    for title, measured in (("No finding in", True), ("No update was measured in", False)):
-        if labels := [run.label for run in quiet if bool(run.summary.measured) == measured]:
-            yield note(f"{title}: {', '.join(labels)}.")
-    for run in runs:
-        for text in run.notes:
-            yield note(f"{run.label}: {text}")
+    parts = [*overview(runs), *(tag("p", problem) for problem in problems)]
+    return [*parts, *_curves(groups), *_comparison(groups), *_heat_maps(groups)]
 
 
 def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
-    if figure := plots.curves(groups):
-        yield tag("h2", "Curves")
-        yield tag("p", (_keyed(*entry) for entry in enumerate(groups)), 'class="legend"')
+    if len(groups) <= MAX_NAMED:
+        styles = [plots.line_style(index) for index in range(len(groups))]
+        legend = list(zip(styles, (group.label for group in groups), strict=True))
+    else:  # Each run alone, in the colour of its status, and the sickest on top.
+        runs = sorted((run for g in groups for run in g.runs), key=lambda r: r.summary.severity)
+        groups = [Group(run.label, [run]) for run in runs]
+        style_of = {
+            s: plots.LineStyle(COLOURS[s], width=0.6) for s in (r.summary.status for r in runs)
+        }
+        styles = [style_of[run.summary.status] for run in runs]
+        legend = [(style, status) for status, style in reversed(style_of.items())]
+    if figures := plots.curves(groups, styles):
+        yield tag("h2", "Curves over timesteps")
+        yield tag("p", (_keyed(*entry) for entry in legend), 'class="legend"')
         if any(len(group.runs) > 1 for group in groups):
             yield note("Bands span the seeds. Lines are their mean, where all have a value.")
         if len(groups) > 1 and any(run.hides_its_task for g in groups for run in g.runs):
@@ -77,7 +63,7 @@ def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
                 "Some records do not name their task. Those runs count as seeds only if their "
                 "folders' names differ in nothing but `seed_<n>`."
             )
-        yield Markup(figure)
+        yield charts(figures)
 
 
 def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
@@ -88,11 +74,11 @@ def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:
     yield tag("h2", "At matched steps")
     for start, end in matched_spans(runs):
         rows, count = [], 0
-        for index, group in enumerate(groups):
+        for group in groups:
             if present := [run for run in group.runs if run.covers(end)]:
                 some = f", {len(present)} of them" if len(present) < len(group.runs) else ""
                 cells = (_mean_between(start, end, present, column) for column in columns)
-                rows.append((_keyed(index, group) + some, *cells))
+                rows.append((group.label + some, *cells))
                 count += len(present)
         scope = "the latest that these runs share" if count > 1 else "where no other run has points"
         yield note(f"Means over timesteps {start:,} to {end:,}, {scope}.")
@@ -113,43 +99,14 @@ def _mean_between(start: int, end: int, runs: Sequence[Run], column: str) -> str
 
 
 def _heat_maps(groups: Sequence[Group]) -> Iterator[Markup]:
-    figures = [(group, figure) for group in groups if (figure := plots.heat_maps(group))]
-    if figures:
+    if len(groups) > MAX_NAMED:
+        yield note(f"For heat maps of the layers, name the folders of up to {MAX_NAMED} settings.")
+    elif maps := [(group, figures) for group in groups if (figures := plots.heat_maps(group))]:
         yield tag("h2", "Layers over time")
-    for group, figure in figures:
-        yield tag("h3", group.label) + Markup(figure)
+        pairs = (tag("div", [tag("h3", group.label), charts(figures)]) for group, figures in maps)
+        yield tag("div", pairs, 'class="pairs"')
 
 
-def _details(run: Run, is_open: bool) -> Markup:
-    parts = [tag("summary", run.label), tag("pre", str(run.summary))]
-    rows = [
-        (
-            f"{worst['timestep']:,}",
-            f"{worst['interference']:.3g}",
-            ", ".join(f"{block} {change:+.3g}" for block, change in worst["blocks"].items()),
-            Markup().join(tag("div", _transition(each)) for each in worst["transitions"]),
-        )
-        for worst in run.summary.worst_updates
-    ]
-    if rows:
-        titles = "Worst updates: timestep", "Interference", "By block", "Transitions harmed most"
-        parts.append(table(titles, rows))
-    return tag("details", parts, "open" if is_open else "")
-
-
-def _transition(transition: dict[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{key}: {shown(part)}" for key, part in value.items()) + "}"
-        return "(too large)" if value is None else f"[{', '.join(f'{x:.3g}' for x in value)}]"
-
-    end = ", terminal" if transition["terminated"] else ""
-    state, action = shown(transition["observation"]), shown(transition["action"])
-    step = f"s={state}, a={action}, r={transition['reward']:.3g}"
-    return f"{transition['accuracy_change']:+.3g}: {step}{end}"
-
-
-def _keyed(index: int, group: Group) -> Markup:
-    colour, dashes = plots.line_style(index)
-    key = tag("span", "", f'class="key" style="border-top-style:{dashes};color:{colour}"')
-    return tag("span", [key, group.label])
+def _keyed(style: plots.LineStyle, label: str) -> Markup:
+    looks = f"border-top-style:{style.dashes};color:{style.colour}"
+    return tag("span", [tag("span", "", f'class="key" style="{looks}"'), label])

@@ -36,10 +36,8 @@ class Run:
     evaluations: Table | None
 
     @property
-    def notes(self) -> list[str]:
-        steps = self.windows["timestep"]
-        went_back = "Timesteps repeat, as after resuming a checkpoint. Plots show the last attempt."
-        return self.summary.info.notes + [went_back] * bool((np.diff(steps) <= 0).any())
+    def goes_back(self) -> bool:
+        return bool((np.diff(self.windows["timestep"]) <= 0).any())
 
     @property
     def task(self) -> str:
