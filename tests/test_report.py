@@ -280,7 +280,7 @@ def test_a_resumed_run_has_figures_at_matched_steps(tmp_path):
 
 
 @pytest.mark.parametrize("vec_env", [DummyVecEnv, SubprocVecEnv])
-def test_runs_of_different_tasks_are_not_seeds(vec_env, tmp_path):
+def test_runs_of_different_tasks_are_not_seeds(vec_env, tmp_path, monkeypatch):
     for seed, task in enumerate(["CartPole-v1", "CartPole-v0", "CartPole-v1"]):
         env = make_vec_env(task, vec_env_cls=vec_env)
         small(env=env, seed=seed, tensorboard_log=tmp_path).learn(30, InterferenceCallback())
@@ -289,6 +289,9 @@ def test_runs_of_different_tasks_are_not_seeds(vec_env, tmp_path):
     assert [run.label for run in seeds.runs] == ["DQN_1", "DQN_3"]
     assert "CartPole-v1" in seeds.label
     assert "CartPole-v0" in other.label
+    monkeypatch.setattr("interference_monitor.diagnosis.page.MAX_NAMED", 1)
+    report(tmp_path, "-o", tmp_path / "page.html")
+    assert {"CartPole-v0", "CartPole-v1"} < set(Page(tmp_path / "page.html").texts)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("DQN_{}", [1, 1]), ("seed_{}", [2])])

@@ -1,6 +1,5 @@
 """A summary as HTML, for a notebook and for the report. It needs no matplotlib."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -54,13 +53,13 @@ def change(code: str) -> Markup:
     return tag("pre", code, 'class="im-change"')
 
 
-def return_curve(summary: "Summary", peers: Iterable["Summary"] = ()) -> Markup:
-    """On one scale with those of its `peers`, and with a dashed line where a finding begins."""
+def return_curve(summary: "Summary") -> Markup:
+    """Its scale includes 0, so that noise stays small. Dashed lines are where findings begin."""
     if (returns := summary.returns) is None:
         return Markup()
     found = [finding.timestep for finding in summary.findings]
     end = max(summary.info.timestep, returns.timesteps[-1], *found, 1)
-    values = np.concatenate([each.returns.values for each in (summary, *peers) if each.returns])
+    values = np.append(returns.values, 0)
     low, spread = values.min(), np.ptp(values)
     heights = (returns.values - low) / spread if spread else np.full(len(returns.values), 0.5)
     places = _EDGE + (_WIDTH - 2 * _EDGE) * np.append(returns.timesteps, found) / end

@@ -19,7 +19,7 @@ except ImportError as error:
 PANEL_INCHES = 3.7, 2.3
 """At its natural size, a panel just fits a phone. Pages put as many in a row as there is room."""
 
-_MARGINS = {"left": 0.14, "right": 0.97, "bottom": 0.12, "top": 0.88}
+_MARGINS = {"left": 0.155, "right": 0.97, "bottom": 0.12, "top": 0.88}
 _MOST_MARKERS = 40
 _MOST_DECADES = 200
 _STYLE: Any = {
@@ -88,13 +88,15 @@ def over_timesteps(axis: Any, title: str, end: float) -> None:
 
 
 def use_log_scale(axis: Any, side: str = "y") -> None:
-    """Of whole decades, if there is a positive value. Zeros leave a gap."""
+    """Of whole decades, if there is a positive value. Zeros lie below its lower edge."""
     low, high = (getattr(axis.dataLim, name + side) for name in ("minpos", "interval"))
     if np.isfinite(low):
         decades = np.floor(np.log10(low)), np.floor(np.log10(high[1])) + 1
-        getattr(axis, f"set_{side}scale")("log", nonpositive="mask")
+        getattr(axis, f"set_{side}scale")("log", nonpositive="clip")
         axis.set(**{f"{side}lim": 10 ** np.clip(decades, -_MOST_DECADES, _MOST_DECADES)})
         _plain_ticks(getattr(axis, f"{side}axis"))
+    else:
+        axis.set(**{f"{side}lim": (-0.05, 1)})
 
 
 def fit_to_bounds(axis: Any, extent: tuple[float, float], low: float, high: float) -> None:

@@ -1,7 +1,7 @@
 """How the report opens: a row for each run, the sickest first, and then what to try."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from markupsafe import Markup
@@ -9,7 +9,6 @@ from markupsafe import Markup
 from interference_monitor.diagnosis import card, run_plot
 from interference_monitor.diagnosis.markup import COLOURS, charts, note, prose, table, tag
 from interference_monitor.diagnosis.runs import Run
-from interference_monitor.diagnosis.summary import Summary
 
 MAX_CHARTED = 50
 _TITLES = ("Run", "Verdict", "Likely cause", "Return: first → best → last")
@@ -23,14 +22,13 @@ def overview(runs: Sequence[Run]) -> Iterator[Markup]:
         yield tag("p", f"{len(runs)} runs: {tally}. Open a row for the whole of its run.")
     yield tag("div", (tag("span", title) for title in _TITLES), 'class="row titles"')
     for place, run in enumerate(runs):
-        peers = (other.summary for other in runs if other.task == run.task)
-        parts = [_row(run, peers), *_whole(run, has_charts=place < MAX_CHARTED)]
+        parts = [_row(run), *_whole(run, has_charts=place < MAX_CHARTED)]
         yield tag("details", parts, 'class="run"' + " open" * (len(runs) == 1))
     if len(runs) > 1:
         yield from _advice(runs)
 
 
-def _row(run: Run, peers: Iterable[Summary]) -> Markup:
+def _row(run: Run) -> Markup:
     summary, returns = run.summary, run.summary.returns
     figures = (
         f"{returns.first:.4g} → {returns.best:.4g} → {returns.last:.4g}" if returns else "none"
@@ -39,7 +37,7 @@ def _row(run: Run, peers: Iterable[Summary]) -> Markup:
         "name": [tag("b", run.label)],
         "verdict": [card.status(summary), " ", prose(summary.verdict)],
         "cause": [summary.cause or ""],
-        "return": [card.return_curve(summary, peers), tag("span", figures)],
+        "return": [card.return_curve(summary), tag("span", figures)],
     }
     return tag("summary", (tag("span", c, f'class="{n}"') for n, c in cells.items()), 'class="row"')
 

@@ -13,6 +13,7 @@ from interference_monitor.diagnosis.runs import Group, Run, matched_spans
 
 MAX_NAMED = 12
 """More groups than this cannot be told apart by their lines."""
+MAX_TASKS = 6
 
 _COMPARED = {
     "return": "Training return",
@@ -42,28 +43,43 @@ def sections(groups: Sequence[Group], problems: Sequence[str]) -> list[Markup]:
 
 
 def _curves(groups: Sequence[Group]) -> Iterator[Markup]:
-    if len(groups) <= MAX_NAMED:
-        styles = [plots.line_style(index) for index in range(len(groups))]
-        legend = list(zip(styles, (group.label for group in groups), strict=True))
-    else:  # Each run alone, in the colour of its status, and the sickest on top.
-        runs = sorted((run for g in groups for run in g.runs), key=lambda r: r.summary.severity)
-        groups = [Group(run.label, [run]) for run in runs]
-        style_of = {
-            s: plots.LineStyle(COLOURS[s], width=0.6) for s in (r.summary.status for r in runs)
-        }
-        styles = [style_of[run.summary.status] for run in runs]
-        legend = [(style, status) for status, style in reversed(style_of.items())]
-    if figures := plots.curves(groups, styles):
-        yield tag("h2", "Curves over timesteps")
-        yield tag("p", (_keyed(*entry) for entry in legend), 'class="legend"')
-        if any(len(group.runs) > 1 for group in groups):
-            yield note("Bands span the seeds. Lines are their mean, where all have a value.")
-        if len(groups) > 1 and any(run.hides_its_task for g in groups for run in g.runs):
-            yield note(
-                "Some records do not name their task. Those runs count as seeds only if their "
-                "folders' names differ in nothing but `seed_<n>`."
-            )
-        yield charts(figures)
+    """Many groups are first told apart by task, since returns have no common scale."""
+    by_task: dict[str, list[Group]] = {}
+    for group in groups:
+        by_task.setdefault(group.runs[0].task if len(groups) > MAX_NAMED else "", []).append(group)
+    if len(by_task) > MAX_TASKS:
+        yield note(f"For curves that compare runs, name the folders of up to {MAX_TASKS} tasks.")
+        return
+    if not any(run.span for group in groups for run in group.runs):
+        return
+    yield tag("h2", "Curves over timesteps")
+    if len(groups) > 1 and any(run.hides_its_task for g in groups for run in g.runs):
+        yield note(
+            "Some records do not name their task. Those runs count as seeds only if their "
+            "folders' names differ in nothing but `seed_<n>`."
+        )
+    for task, members in by_task.items():
+        if task:
+            yield tag("h3", task)
+        yield from _by_name(members) if len(members) <= MAX_NAMED else _by_status(members)
+
+
+def _by_name(groups: Sequence[Group]) -> Iterator[Markup]:
+    styles = [plots.line_style(index) for index in range(len(groups))]
+    yield tag("p", map(_keyed, styles, (group.label for group in groups)), 'class="legend"')
+    if any(len(group.runs) > 1 for group in groups):
+        yield note("Bands span the seeds. Lines are their mean, where all have a value.")
+    yield charts(plots.curves(groups, styles))
+
+
+def _by_status(groups: Sequence[Group]) -> Iterator[Markup]:
+    """Each run has a thin line of its own, and the sickest lie on top."""
+    runs = sorted((run for g in groups for run in g.runs), key=lambda run: run.summary.severity)
+    styles = {status: plots.LineStyle(colour, width=0.6) for status, colour in COLOURS.items()}
+    statuses = [run.summary.status for run in runs]
+    yield tag("p", (_keyed(styles[s], s) for s in styles if s in statuses), 'class="legend"')
+    alone = [Group(run.label, [run]) for run in runs]
+    yield charts(plots.curves(alone, [styles[status] for status in statuses]))
 
 
 def _comparison(groups: Sequence[Group]) -> Iterator[Markup]:

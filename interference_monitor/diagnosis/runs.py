@@ -22,6 +22,7 @@ _MATCHED_SHARE = 0.2
 _SHOWN = 40  # characters of a setting in a label
 # A record that could not learn its task's name has the observation space in its place.
 _SPACE = re.compile(r"(Box|Dict|Discrete|MultiBinary|MultiDiscrete)\(")
+_TASK_ID = re.compile(r"<([\w/:.-]+-v\d+)>")
 _SEED = re.compile(r"[-_./]?seed[-_=]?\d+", re.IGNORECASE)
 _RUN_NUMBER = re.compile(r"_\d+(?= \(|$)")
 
@@ -41,7 +42,9 @@ class Run:
 
     @property
     def task(self) -> str:
-        return self.summary.info.setup.get("task", "")
+        """Its id, if it has one."""
+        task = self.summary.info.setup.get("task", "")
+        return found[1] if (found := _TASK_ID.search(task)) else task
 
     @property
     def hides_its_task(self) -> bool:
