@@ -29,6 +29,11 @@ class Tracker(KVWriter):
         pass
 
 
+def log_to_wandb(numbers, step):
+    """W&B's own `step` cannot go back, so a late row would be lost."""
+    wandb.log(numbers | {"global_step": step})
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=20_000)
 parser.add_argument("--logs", type=Path, default=Path("runs"))
@@ -40,7 +45,8 @@ for model in (DQN("MlpPolicy", "CartPole-v1"), PPO("MlpPolicy", "CartPole-v1", n
     name = type(model).__name__
     logger = configure(str(arguments.logs / name), ["tensorboard", "csv"])
     with mlflow.start_run(run_name=name), wandb.init(dir=logger.dir, mode="offline") as run:
-        logger.output_formats += [Tracker(mlflow.log_metrics), Tracker(run.log)]
+        run.define_metric("*", step_metric="global_step")
+        logger.output_formats += [Tracker(mlflow.log_metrics), Tracker(log_to_wandb)]
         model.set_logger(logger)
         model.learn(arguments.steps, callback=InterferenceCallback())
     logger.close()

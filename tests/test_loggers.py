@@ -190,5 +190,5 @@ def test_the_same_points_in_tensorboard_csv_mlflow_and_wandb(tmp_path, monkeypat
             expected = expected_points(windows, column)
             with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
                 assert sorted(store.execute(query, (name, tag))) == expected
-            assert points_in(rows, tag) == points_in(of_wandb, tag, "_step") == expected
+            assert points_in(rows, tag) == points_in(of_wandb, tag, "global_step") == expected
             assert curve(folder, tag) == {step: np.float32(value) for step, value in expected}

@@ -73,9 +73,10 @@ def _by_name(groups: Sequence[Group]) -> Iterator[Markup]:
 
 
 def _by_status(groups: Sequence[Group]) -> Iterator[Markup]:
-    """Each run has a thin line of its own, and the sickest lie on top."""
+    """Each run has a line of its own, and the sickest lie on top."""
     runs = sorted((run for g in groups for run in g.runs), key=lambda run: run.summary.severity)
-    styles = {status: plots.LineStyle(colour, width=0.6) for status, colour in COLOURS.items()}
+    styles = {status: plots.LineStyle(colour, width=0.5) for status, colour in COLOURS.items()}
+    styles["sick"] = plots.LineStyle(COLOURS["sick"], width=1.1)  # Not all tell red from green.
     statuses = [run.summary.status for run in runs]
     yield tag("p", (_keyed(styles[s], s) for s in styles if s in statuses), 'class="legend"')
     alone = [Group(run.label, [run]) for run in runs]
