@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
@@ -56,13 +57,12 @@ def report(*arguments):
     main(["report", *map(str, arguments)])
 
 
-def test_the_page_leads_with_the_sickest_run_and_holds_everything(root, tmp_path):
+def test_the_page_leads_with_the_runs_and_holds_everything(root, tmp_path):
     report(root, "-o", tmp_path / "new" / "page.html")
     page = Page(tmp_path / "new" / "page.html")
     order = [
-        "Divergence",
+        "Likely cause",
         "Worst updates",
-        "DQN_1",
         "What to try",
         "Curves over timesteps",
         "At matched steps",
@@ -80,28 +80,33 @@ def test_the_page_leads_with_the_sickest_run_and_holds_everything(root, tmp_path
 
 @pytest.fixture(scope="module")
 def fifty(root, tmp_path_factory):
-    """The address of a report on 50 runs, of which the sick one has the last name."""
+    """50 runs, of which the last one has diverged, and a way to open their report."""
     folder = tmp_path_factory.mktemp("fifty")
     shutil.copytree(root / f"{NASTY}_1", folder / ("z" * 90))
     for number in range(49):
-        shutil.copytree(root / f"DQN_{number % 3 + 1}", folder / f"setting{number:02}")
+        shutil.copytree(root / f"DQN_{number % 2 + 1}", folder / f"setting{number:02}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(overview, "MAX_CHARTED", 3)
         report(folder, "-o", folder / "page.html")
     with chromium() as browser:
-        yield browser, (folder / "page.html").as_uri()
+        yield folder, partial(page_at, browser, (folder / "page.html").as_uri())
 
 
 @pytest.mark.parametrize(
     ("width", "height", "rows"), [(390, 844, 3), (800, 900, 6), (1920, 1080, 12)]
 )
-def test_fifty_runs_read_well_in_a_browser(root, fifty, width, height, rows):
-    sick = summarise(read_record(root / f"{NASTY}_1"))
-    with page_at(*fifty, width, height) as page:
+def test_fifty_runs_read_well_in_a_browser(fifty, width, height, rows):
+    folder, open_page = fifty
+    expected = sorted(load_runs([folder])[0], key=lambda run: -run.summary.severity)
+    sick = expected[0].summary
+    with open_page(width, height) as page:
         runs = page.locator("details.run > summary")
-        assert runs.count() == 50
+        assert runs.locator(".name").all_inner_texts() == [run.label for run in expected]
         assert is_on_screen(runs.nth(rows - 1))
-        for part, text in [(".name", "z" * 90), (".verdict", sick.verdict), (".cause", sick.cause)]:
+        for part, text in [
+            (".verdict", sick.findings[-1].headline),
+            (".cause", sick.cause),
+        ]:
             assert is_on_screen(runs.first.locator(part))
             assert text in runs.first.locator(part).inner_text()
         assert is_on_screen(runs.first.locator("svg polyline"))
@@ -121,10 +126,10 @@ def test_fifty_runs_read_well_in_a_browser(root, fifty, width, height, rows):
 
 
 def test_the_numbers_are_those_of_the_summary_and_of_tensorboard(root, fifty):
-    folder = root / "DQN_3"
+    folder = root / "DQN_1"
     summary = summarise(read_record(folder), read_record(folder, "forgetting"))
-    with page_at(*fifty, 1_920, 1_080) as page:
-        run = page.locator("details.run", has=page.locator(".name", has_text="setting02"))
+    with fifty[1](1_920, 1_080) as page:
+        run = page.locator("details.run", has=page.locator(".name", has_text="setting00"))
         labels, texts = (run.locator(name).all_text_contents() for name in ("dt", "dd"))
         shown = run.locator(".return > span").inner_text()
         drawn = run.locator("polyline").get_attribute("points")
@@ -136,7 +141,7 @@ def test_the_numbers_are_those_of_the_summary_and_of_tensorboard(root, fifty):
     xs, ys = np.array([point.split(",") for point in drawn.split()], dtype=float).T
     assert np.corrcoef(xs, steps)[0, 1] > 0.999
     assert (np.diff(ys[np.argsort(returns)]) <= 0).all()  # The higher, the nearer to the top.
-    assert f"{curve(folder, '0_interference/3_mean_q')[600]:.4g}" in " ".join(texts)
+    assert f"{curve(folder, '0_interference/3_mean_q')[400]:.4g}" in " ".join(texts)
 
 
 def test_seeds_are_grouped_only_if_their_settings_agree(root):

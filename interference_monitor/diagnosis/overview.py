@@ -33,9 +33,10 @@ def _row(run: Run) -> Markup:
     figures = (
         f"{returns.first:.4g} → {returns.best:.4g} → {returns.last:.4g}" if returns else "none"
     )
+    verdict = summary.verdict.removesuffix(f" Likely cause: {summary.cause}.")
     cells = {
         "name": [tag("b", run.label)],
-        "verdict": [card.status(summary), " ", prose(summary.verdict)],
+        "verdict": [card.status(summary), " ", prose(verdict)],
         "cause": [summary.cause or ""],
         "return": [card.return_curve(summary), tag("span", figures)],
     }
@@ -68,9 +69,9 @@ def _advice(runs: Sequence[Run]) -> Iterator[Markup]:
     """Each piece once, with the runs that it is for."""
     labels: dict[tuple[str, str], list[str]] = {}
     for run in runs:
-        for finding in run.summary.findings:
-            if finding.advice:
-                labels.setdefault((finding.advice, str(finding.change or "")), []).append(run.label)
+        for finding in run.summary.findings[:1]:  # All of a run's findings have the same.
+            piece = f"{finding.cause} {finding.advice}", str(finding.change or "")
+            labels.setdefault(piece, []).append(run.label)
     if labels:
         yield tag("h2", "What to try")
     for (advice, code), names in labels.items():

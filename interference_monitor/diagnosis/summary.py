@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from interference_monitor.diagnosis import card
 from interference_monitor.diagnosis.case import Case
 from interference_monitor.diagnosis.causes import Cause
 from interference_monitor.diagnosis.findings import Finding, story_of
@@ -119,6 +120,9 @@ class Summary:
             parts = text.splitlines() if label == "Change" else textwrap.wrap(text, _WIDTH - indent)
             lines.append(f"  {label:{_LABEL_WIDTH}}" + f"\n{'':{indent}}".join(parts))
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return card.notebook(self)
 
     def _why_not_judged(self) -> str | None:
         if not self.measured:
