@@ -250,6 +250,7 @@ class Watch:
             self._outputs.draw_window(self._preview)
             self._run.windows.keep_preview()
             self._preview = None
+        self._outputs.draw_late_findings(self._step)
 
     @property
     def _step(self) -> int:

@@ -126,6 +126,14 @@ def test_a_finding_reaches_the_text_log_and_the_count_of_findings(tmp_path):
     assert counts == {40: 0, 60: 1, 80: 1}
 
 
+def test_a_finding_after_the_last_window_is_counted():
+    model = logging_to(small(learning_starts=100), rows := Rows())
+    poison = Every(5, lambda model: model.q_net.q_net[0].bias.data.fill_(np.nan))
+    model.learn(10, callback=[callback := InterferenceCallback(), poison])
+    callback.close()
+    assert rows.points("0_interference/5_findings") == [(10, 1)]
+
+
 def test_an_output_that_fails_or_draws_random_numbers_harms_nothing_else():
     class Careless(KVWriter):
         def write(self, key_values, key_excluded, step=0):

@@ -83,7 +83,7 @@ def test_the_records_make_a_report(stored, tmp_path, capsys):
     main(["report", str(stored / "records"), "-o", str(tmp_path / "page.html")])
     assert not capsys.readouterr().err
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert all(f"<summary>{run}</summary>" in page for run in RUNS)
+    assert all(f"<b>{run}</b>" in page for run in RUNS)
     assert "Greedy return" in page
 
 

@@ -296,7 +296,7 @@ def test_the_page_correlates_the_settings_means(study):
             figures = {"interference": 10.0**x, "forgetting": -x, "squared_td_error": errors[x - 1]}
             folder.store(setting, 0, Result("finished", figures), {})
         page = write_page(spec, read_results(spec, folder), folder).read_text(encoding="utf-8")
-    assert page.count("<td>-1.00 (-1.00 to -1.00)</td>") == 2
+    assert page.count(">-1.00 (-1.00 to -1.00)</td>") == 2
     assert "<svg" in page
 
 

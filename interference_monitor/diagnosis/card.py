@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 # It sets no colour of text or ground, so that it suits a dark notebook too.
 STYLE = """
-.im-head { display: flex; flex-wrap: wrap; gap: .3em 1em; align-items: center }
+.im-head { display: flex; flex-wrap: wrap; gap: .3em 1em; align-items: center;
+  max-width: 62em; margin-top: .5em }
 .im-head > b { flex: 1 1 16em }
 .im-status { color: #fff; font-size: .85em; font-weight: 600; border-radius: 1em;
   padding: .1em .7em; white-space: nowrap }
@@ -23,7 +24,8 @@ dl.im-rows > div { display: flex; flex-wrap: wrap; gap: 0 1em; padding: .2em 0;
 dl.im-rows dt { flex: 0 0 7.5em; float: none; padding: 0; font-weight: 600 }
 dl.im-rows dd { flex: 1 1 18em; float: none; padding: 0; margin: 0; min-width: 0 }
 pre.im-change { white-space: pre-wrap; overflow-wrap: anywhere; margin: .2em 0 !important;
-  padding: .5em .7em !important; background: #8882 !important; border-radius: .3em }
+  padding: .5em .7em !important; background: #8882 !important; border-radius: .3em;
+  font-family: monospace !important }
 """
 _WIDTH, _HEIGHT, _EDGE = 160, 36, 2
 

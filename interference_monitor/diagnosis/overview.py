@@ -34,7 +34,7 @@ def _row(run: Run) -> Markup:
         f"{returns.first:.4g} → {returns.best:.4g} → {returns.last:.4g}" if returns else "none"
     )
     verdict = summary.verdict.removesuffix(f" Likely cause: {summary.cause}.")
-    cells = {
+    cells: dict[str, list[str]] = {
         "name": [tag("b", run.label)],
         "verdict": [card.status(summary), " ", prose(verdict)],
         "cause": [summary.cause or ""],

@@ -39,6 +39,7 @@ class Outputs:
     ) -> None:
         self._history, self._name, self._writer, self._logger = history, name, writer, logger
         self._record: RecordWriter | None = None
+        self._drawn_findings = len(history.info.raised)
         if folder:
             with self._writing():
                 self._record = RecordWriter(Path(folder).absolute(), name, history.info)
@@ -50,7 +51,8 @@ class Outputs:
 
     def draw_window(self, window: Window) -> None:
         name, info, step = self._name, self._history.info, int(window.columns["timestep"])
-        points = tags.window_points(name, window.columns, len(info.raised))
+        self._drawn_findings = len(info.raised)
+        points = tags.window_points(name, window.columns, self._drawn_findings)
         with self._writing():
             if self._writer:
                 tensorboard.write_window(
@@ -59,13 +61,16 @@ class Outputs:
         self._log(step, points)
 
     def write_evaluation(self, evaluation: dict[str, float]) -> None:
-        step, points = int(evaluation["timestep"]), tags.evaluation_points(self._name, evaluation)
         with self._writing():
             if self._record:
                 self._record.write_evaluation(evaluation, self._history.info)
-            if self._writer:
-                tensorboard.write_points(self._writer, step, points)
-        self._log(step, points)
+        self._draw(int(evaluation["timestep"]), tags.evaluation_points(self._name, evaluation))
+
+    def draw_late_findings(self, step: int) -> None:
+        """Those that were raised after the last window, or a sick run could end on a count of 0."""
+        if (count := len(self._history.info.raised)) > self._drawn_findings:
+            self._drawn_findings = count
+            self._draw(step, [tags.findings_point(self._name, count)])
 
     def write_summary(self, summarise: Callable[[], object], step: int) -> None:
         with self._writing():
@@ -96,6 +101,12 @@ class Outputs:
             warnings.warn(f"{self._name}: {text}", RuntimeWarning, stacklevel=2)
         except RuntimeWarning:  # Warnings have been made errors, and that would end the run.
             _LOGGER.exception("%s: %s", self._name, text)
+
+    def _draw(self, step: int, points: Sequence[tags.Point]) -> None:
+        with self._writing():
+            if self._writer:
+                tensorboard.write_points(self._writer, step, points)
+        self._log(step, points)
 
     def _log(self, step: int, points: Sequence[tags.Point]) -> None:
         row = {point.tag: float(point.value) for point in points}

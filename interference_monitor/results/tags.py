@@ -248,7 +248,11 @@ def window_points(name: str, columns: Mapping[str, float], findings: int) -> lis
     tagged = [(first_screen(name, card), column) for card, column in _FIRST_SCREEN.items()]
     tagged += [(tag_of(name, column), column) for column in curves]
     points = (Point(tag, curves.get(column, math.nan), _about(column)) for tag, column in tagged)
-    return [*_numbers(points), Point(first_screen(name, "5_findings"), findings, _FINDINGS)]
+    return [*_numbers(points), findings_point(name, findings)]
+
+
+def findings_point(name: str, count: int) -> Point:
+    return Point(first_screen(name, "5_findings"), count, _FINDINGS)
 
 
 def evaluation_points(name: str, row: Mapping[str, float]) -> list[Point]:
