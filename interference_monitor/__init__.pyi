@@ -1,8 +1,10 @@
 from . import measures
+from .evaluation.actor import action_distance
 from .evaluation.replica import Replica
 from .hooks import StepHooks, Steppable
 from .monitor import InterferenceMonitor
 from .randomness import private_rngs
+from .results.episodes import grouped
 from .results.forgetting import ForgettingLog
 from .results.history import History, RunInfo
 from .results.record import read_record
@@ -41,9 +43,11 @@ __all__ = [
     "Transitions",
     "Watch",
     "Workload",
+    "action_distance",
     "as_observations",
     "check_name",
     "described",
+    "grouped",
     "map_observations",
     "measures",
     "paper_recipe",

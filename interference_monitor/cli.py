@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -11,12 +12,35 @@ from typing import Any
 # The integration is named here and nowhere else in the core, and loads only when it is needed.
 _INTEGRATION = "interference_sb3"
 _DEFAULT_TRIAL = f"{_INTEGRATION}.studies:train"
+_INSPECTOR = f"{_INTEGRATION}:inspect_checkpoints"
 _RECORDER = f"{_INTEGRATION}.transfer.recording:record"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="interference-monitor")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="judge saved models whose run is over",
+        description="Plays episodes and takes trial updates on a copy of each saved model, and "
+        "prints a summary. No file is changed. SB3's files are pickles, which can run any code: "
+        "open only those that you trust.",
+    )
+    inspect.set_defaults(run=_inspect)
+    inspect.add_argument("paths", nargs="+", metavar="MODEL.zip", help="or a folder of them")
+    inspect.add_argument(
+        "--env",
+        metavar="ID",
+        help="a Gymnasium id, module:Id-v0, or module:function that builds the environment with "
+        "its wrappers; RL Zoo's folders need none",
+    )
+    inspect.add_argument("--buffer", metavar="FILE", help="the saved replay buffer")
+    inspect.add_argument("--vecnormalize", metavar="FILE", help="the saved VecNormalize")
+    inspect.add_argument(
+        "--algo", dest="algorithm", metavar="CLASS", help="module:Class, for a class of your own"
+    )
+    inspect.add_argument("--seed", type=int, default=0, help="of episodes and updates (default: 0)")
 
     report = commands.add_parser("report", help="make one HTML page from run records")
     report.set_defaults(run=_report)
@@ -56,6 +80,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.exit(130, f"{parser.prog}: interrupted\n")
 
 
+def _inspect(options: argparse.Namespace) -> None:
+    sys.path.append(os.getcwd())  # for the user's environment and policy classes
+    print(pkgutil.resolve_name(_INSPECTOR)(**_arguments(options)))
+
+
 def _report(options: argparse.Namespace) -> None:
     from interference_monitor.diagnosis.report import write_report  # noqa: PLC0415
 
@@ -86,10 +115,13 @@ def _study(options: argparse.Namespace) -> None:
 
 
 def _record(options: argparse.Namespace) -> None:
-    given = {name: value for name, value in vars(options).items() if name != "run"}
-    dataset = pkgutil.resolve_name(_RECORDER)(**given)
+    dataset = pkgutil.resolve_name(_RECORDER)(**_arguments(options))
     count = f"{dataset.total_episodes} episodes, {dataset.total_steps} steps" if dataset else ""
     print(f"{options.dataset} has {count}." if dataset else "Nothing was recorded.")
+
+
+def _arguments(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name != "run"}
 
 
 def _built_in() -> dict[str, Path]:

@@ -16,6 +16,12 @@ def record():
     DQN("MlpPolicy", "CartPole-v1", tensorboard_log="runs").learn(300, InterferenceCallback())
 
 
+def inspect():
+    model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [8]})
+    model.save("best_model")
+    model.learn(200).save("final")
+
+
 def other_libraries():
     env, q = gymnasium.make("CartPole-v1"), torch.nn.Sequential(torch.nn.Linear(4, 2))
     observation, _ = env.reset(seed=0)

@@ -2,6 +2,7 @@
 
 from interference_sb3 import steady
 from interference_sb3.greedy.callback import ForgettingCallback
+from interference_sb3.inspection.checkpoints import inspect_checkpoints
 from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.policies import OMLPolicy, OnlineAwarePolicy, ORLPolicy, SRNNPolicy
 from interference_sb3.tiles import TileCodingExtractor
@@ -40,6 +41,7 @@ __all__ = [
     "grad_cam",
     "grad_cam_gif",
     "grad_cam_image",
+    "inspect_checkpoints",
     "pretrain",
     "random_observations",
     "steady",

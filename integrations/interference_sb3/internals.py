@@ -227,6 +227,22 @@ def step_to_store(model: Any, loop: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(step)
 
 
+def hold_schedules(model: Any, least: float) -> None:
+    """Keep every schedule of a loaded copy where it was saved, or at `least` of the run to go."""
+    model._current_progress_remaining = max(model._current_progress_remaining, least)
+    model._update_current_progress_remaining = lambda *_: None
+
+
+def saved_progress(fields: dict[str, Any]) -> tuple[int, float]:
+    """SB3's count of updates, and the share of the run that was still to go."""
+    return int(fields["_n_updates"]), float(fields["_current_progress_remaining"])
+
+
+def kept_raw_observation(fields: dict[str, Any]) -> bool | None:
+    """A saved on-policy model has one only behind `VecNormalize`. None if it never took a step."""
+    return None if fields["_last_obs"] is None else fields["_last_original_obs"] is not None
+
+
 def last_observations(fields: dict[str, Any]) -> Any:
     """What the policy was last given by each environment, or None. `fields` may be saved ones."""
     return fields.get("_last_obs")

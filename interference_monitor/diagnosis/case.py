@@ -58,6 +58,7 @@ class Case:
         if greedy.fall or not fall or self._explores_more(fall):
             return greedy.fall
         before, after = greedy.timesteps < fall.since, greedy.timesteps >= fall.since
+        before &= self.was_pretrained | (greedy.timesteps > fall.best_at / 2)  # or it saw no peak
         if after.sum() < 2 or not before.any():
             return fall
         best = greedy.means[before][-3:].max()

@@ -63,7 +63,7 @@ class GreedyRollouts:
                 f"{model.observation_space} and {model.action_space}. Wrap both in the same way: "
                 "an id stands for the bare `gymnasium.make(id)`, also in Atari."
             )
-        if _takes_masks(model):
+        if takes_masks(model):
             if not self._has("action_masks"):
                 raise ValueError("`eval_env` needs an `action_masks` method, as in training.")
             if random_first and not isinstance(self._actions, gymnasium.spaces.Discrete):
@@ -88,7 +88,7 @@ class GreedyRollouts:
                 setattr(self._normaliser, setting, copy.deepcopy(getattr(training, setting, None)))
         first_actions = copy.deepcopy(self._actions)
         first_actions.seed(seed)
-        masked, is_scored = _takes_masks(model), self._is_monitored and gamma == 1
+        masked, is_scored = takes_masks(model), self._is_monitored and gamma == 1
         count, returns = self._env.num_envs, []
         for first in range(0, self._episodes, count):
             observations, state = self._reset(seed + first), None
@@ -99,7 +99,7 @@ class GreedyRollouts:
                 options = {"action_masks": self._action_masks()} if masked else {}
                 actions, state = model.predict(observations, state, deterministic=True, **options)
                 if random_first and not step:
-                    actions = _random_actions(first_actions, count, options.get("action_masks"))
+                    actions = random_actions(first_actions, count, options.get("action_masks"))
                 observations, rewards, done, infos = self._step(actions)
                 totals += np.where(running, gamma**step * rewards, 0)
                 if is_scored:
@@ -158,14 +158,19 @@ class GreedyRollouts:
         return inner.call(method, *args) if hasattr(inner, "call") else []
 
 
-def _takes_masks(model: Any) -> bool:
+def takes_masks(model: Any) -> bool:
     return "action_masks" in inspect.signature(model.predict).parameters
 
 
-def _random_actions(space: Any, count: int, masks: np.ndarray | None) -> np.ndarray:
+def random_actions(space: Any, count: int, masks: np.ndarray | None) -> np.ndarray:
     if masks is None:
         return np.array([space.sample() for _ in range(count)])
-    return np.array([space.sample(mask.astype(np.int8)) for mask in masks])
+    flags: Any = masks.astype(np.int8)
+    if isinstance(space, gymnasium.spaces.MultiDiscrete):
+        flags = [tuple(np.split(mask, np.cumsum(space.nvec)[:-1])) for mask in flags]
+    elif isinstance(space, gymnasium.spaces.MultiBinary):  # There 2 stands for a free choice.
+        flags = (flags[:, 0::2] + 1) * flags[:, 1::2]
+    return np.array([space.sample(mask) for mask in flags])
 
 
 def _instances(env: Any) -> set[int]:

@@ -185,6 +185,8 @@ class DQN(stable_baselines3.DQN):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.update_signals = UpdateSignals()
+        # SB3 saves no class, and a checkpoint of these three would otherwise look the same.
+        self.saved_as = ("dqn", "fqi", "api")[self.acts_with_frozen + self.bootstraps_online]
         self._link_networks()
 
     def _follow_networks(self) -> None:

@@ -1,0 +1,1 @@
+"""Judges saved checkpoints, for people whose run is already over."""
