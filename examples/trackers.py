@@ -41,8 +41,8 @@ arguments = parser.parse_args()
 arguments.logs.mkdir(parents=True, exist_ok=True)
 mlflow.set_tracking_uri(f"sqlite:///{arguments.logs / 'mlflow.db'}")
 
-for model in (DQN("MlpPolicy", "CartPole-v1"), PPO("MlpPolicy", "CartPole-v1", n_steps=256)):
-    name = type(model).__name__
+for algorithm, settings in ((DQN, {}), (PPO, {"n_steps": 256})):
+    model, name = algorithm("MlpPolicy", "CartPole-v1", seed=0, **settings), algorithm.__name__
     logger = configure(str(arguments.logs / name), ["tensorboard", "csv"])
     with mlflow.start_run(run_name=name), wandb.init(dir=logger.dir, mode="offline") as run:
         run.define_metric("*", step_metric="global_step")
