@@ -82,12 +82,21 @@ def test_the_same_means_are_noise_where_episodes_differ_widely():
     assert "collapse" not in kinds(returns, noise=100)
 
 
-@pytest.mark.parametrize("episodes", [4, 40])
-def test_a_rare_success_rarely_looks_like_a_fall(episodes):
+def test_a_quick_rise_of_a_few_long_episodes_can_be_lost():
+    returns = [*[25.0] * 50, *[40.0] * 25, 80, 120, 150, 100, 130, 340, 420, 500, *[9.0] * 2_000]
+    history = history_of([np.nan] * 24, episodes=0)
+    episodes = list(zip(np.cumsum(returns), returns, strict=True))
+    for window in range(24):
+        history.add_episodes(grouped([e for e in episodes if e[0] // 1_000 == window], 10 * window))
+    assert [finding.kind for finding in summarise(history).findings] == ["collapse"]
+
+
+@pytest.mark.parametrize(("chance", "episodes"), [(0.5, 4), (0.5, 40), (0.03, 40)])
+def test_a_rare_success_rarely_looks_like_a_fall(chance, episodes):
     def wins(rng, chance, count):
         return 1.0 * (rng.random(count) < chance)
 
-    chances = [0, 0.2] + [0.5] * 38
+    chances = [0, 0] + [chance] * 38
     found = [kinds(chances, noise=wins, episodes=episodes, seed=seed) for seed in range(40)]
     assert not [run for run in found if {"setback", "collapse"} & set(run)]
 
@@ -206,7 +215,10 @@ def test_one_story_gives_its_advice_once():
     columns = {"reward_size": 1e4, "dormant/a": 0.9}
     summary = summarise(history_of(RISE_AND_FALL, columns, setup=PPO | {"gamma": "0.9"}))
     assert [f.kind for f in summary.findings] == ["bad_scale", "dying_units", "collapse"]
-    assert str(summary).count("vec_env = VecNormalize(vec_env, gamma=0.9)") == 1
+    assert (
+        summary.verdict == "Dying units from timestep 1,000, and collapse. Likely cause: bad scale."
+    )
+    assert str(summary).count("vec_env = VecNormalize(vec_env, norm_obs=False, gamma=0.9)") == 1
 
 
 def raised_at(returns):

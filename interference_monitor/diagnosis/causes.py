@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from interference_monitor.diagnosis.case import Case
 from interference_monitor.diagnosis.changes import Change
+from interference_monitor.diagnosis.symptoms import bad_sizes
 
 HIGH_RATE, LOW_RATE = 7e-3, 1.5e-5
 LOW_GAMMA = 0.8
@@ -74,13 +75,16 @@ def _steady(case: Case) -> Change | None:
     return _change(case, f"from interference_sb3.steady import {case.algorithm}")
 
 
-def _normalised(case: Case) -> Change:
-    gamma = case.setting("gamma")
-    discount = f", gamma={gamma:g}" if abs(gamma - 0.99) > 1e-9 else ""
+def _normalised(case: Case, parts: Collection[str] = ("inputs", "rewards")) -> Change:
+    switches = {"norm_obs": "inputs" in parts, "norm_reward": "rewards" in parts}
     if case.info.setup.get("normalised") == "True":
-        return _change(case, lines=("vec_env.norm_obs = vec_env.norm_reward = True",))
+        return _change(case, lines=tuple(f"vec_env.{n} = True" for n, on in switches.items() if on))
+    options = [f"{name}=False" for name, on in switches.items() if not on]
+    if switches["norm_reward"] and abs((gamma := case.setting("gamma")) - 0.99) > 1e-9:
+        options.append(f"gamma={gamma:g}")
     source = "from stable_baselines3.common.vec_env import VecNormalize"
-    return _change(case, source, lines=(f"vec_env = VecNormalize(vec_env{discount})",))
+    line = f"vec_env = VecNormalize({', '.join(['vec_env', *options])})"
+    return _change(case, source, lines=(line,))
 
 
 def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
@@ -105,8 +109,9 @@ def _bad_scale(case: Case, kinds: Kinds) -> Suspect | None:
     if "bad_scale" not in kinds:
         return None
     reason = "First weights, learning rates and entropy bonuses all assume numbers of about 1."
-    advice = "Normalise observations and rewards with VecNormalize."
-    return Suspect(Cause.BAD_SCALE, reason, advice, _normalised(case))
+    parts = bad_sizes(case)
+    advice = f"Normalise the {' and '.join(parts)} with VecNormalize."
+    return Suspect(Cause.BAD_SCALE, reason, advice, _normalised(case, parts))
 
 
 def _started_over(case: Case, kinds: Kinds) -> Suspect | None:

@@ -48,7 +48,7 @@ class Fall(NamedTuple):
     episodes: tuple[int, int]
     """How many `best` and `worst` are the means of."""
     error: float
-    """The standard error of the difference."""
+    """The standard error of the difference, if nothing had changed."""
     since: int
     last: float
     is_made_up: bool
@@ -128,7 +128,7 @@ class Course:
         points, (peaks, lows) = self._sliding(1), self._peaks_and_later_lows()
         gain, is_real = self._gains(peaks, lows)
         depth, error = peaks.mean - lows.mean, np.hypot(peaks.error, lows.error)
-        is_real &= depth > FALL_OVER_ERROR * error
+        is_real &= depth > FALL_OVER_ERROR * self._chance(peaks, lows)
         last = self._sliding(2 if self.source == "training" and self.points > 4 else 1).mean[-1]
         made_up_at = peaks.mean - STILL_LOST_SHARE * gain
         # The best and the worst of many stretches are each a little lucky.
@@ -147,7 +147,7 @@ class Course:
             int(self.timesteps[peak.stop - 1]),
             float(low.mean),
             (int(peak.episodes), int(low.episodes)),
-            float(error[worst]),
+            float(self._chance(peak, low)),
             since(began, points.mean < made_up_at[worst]),
             float(last),
             not lasts.any(),
@@ -162,11 +162,21 @@ class Course:
             gain = np.maximum.reduce([gain, np.abs(peaks.mean), np.abs(lows.mean)])
             return gain, gain > 0
         # Random actions may beat a first policy, and early ups and downs lose little.
+        spread = opening.spread.mean()
         least = max(
-            _GAIN_OVER_SPREAD * opening.spread.mean(),
+            _GAIN_OVER_SPREAD * spread,
             _LEAST_SHARE_OF_BEST * (self._sliding(2).mean.max() - floor),
         )
-        return gain, gain > np.maximum(least, FALL_OVER_ERROR * peaks.error)
+        start = opening.at(0)._replace(episodes=opening.episodes.sum(), spread=spread)
+        return gain, gain > np.maximum(least, FALL_OVER_ERROR * self._chance(peaks, start))
+
+    def _chance(self, first: Stretches, second: Stretches) -> np.ndarray:
+        """The standard error of a difference, if both are episodes of one policy."""
+        squares = sum((part.episodes - 1) * part.spread**2 for part in (first, second))
+        variance = squares / np.maximum(first.episodes + second.episodes - 2, 1)
+        weight = 1 / first.episodes + 1 / second.episodes
+        error: np.ndarray = np.sqrt(np.maximum(variance, self._usual_variance) * weight)
+        return error
 
     def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
         """Each short stretch, and the best one before it. A peak must have been held."""

@@ -90,9 +90,12 @@ class Summary:
     def verdict(self) -> str:
         """The run in one line."""
         if self.findings:
-            outcome = self.findings[-1]
-            is_own_cause = outcome.title.lower() == self.cause
-            return outcome.headline + ("." if is_own_cause else f". Likely cause: {self.cause}.")
+            shown = [f for f in self.findings if f.kind != self.findings[0].blames.name.lower()]
+            shown.sort(key=lambda f: (f.kind == "no_learning", f.timestep))
+            if not shown:
+                return f"{self.findings[0].headline}."
+            also = f", and {shown[-1].title.lower()}" if len(shown) > 1 else ""
+            return f"{shown[0].headline}{also}. Likely cause: {self.cause}."
         if doubt := self._why_not_judged():
             return f"Not judged: {doubt}"
         return f"Healthy: no fall or other fault was found in {self.info.timestep:,} timesteps."
@@ -186,7 +189,7 @@ class Summary:
         found = {finding.kind for finding in self.findings}
         for kind, raised in self.info.raised.items():
             if kind not in found and not (kind in _FALLS and found & _FALLS):
-                yield f"From timestep {raised['timestep']:,} there was a `{kind}` that has passed."
+                yield f"The `{kind}` from timestep {raised['timestep']:,} no longer stands out."
         if (self.relative_error or 0) > TOO_NOISY:
             yield (
                 f"The curves are noisy, with errors of about {self.relative_error:.0%}. "

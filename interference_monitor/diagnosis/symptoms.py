@@ -55,21 +55,25 @@ def _bad_data(case: Case) -> Symptom | None:
     return Symptom("bad_data", seen["timestep"], evidence)
 
 
-def _bad_scale(case: Case, is_sick: bool) -> Symptom | None:
-    found, is_ruinous = [], False
+def bad_sizes(case: Case, is_sick: bool = True) -> dict[str, tuple[int, float]]:
+    """For "inputs" and "rewards", if their size is bad: from which timestep, and that size."""
+    found = {}
     for column, (what, low, high) in _SUITABLE.items():
         timesteps, sizes = known(case.windows, column)
         if (ruinous := sizes >= RUINOUS_SIZE).any():
-            found.append((timesteps[ruinous.argmax()], f"{what} of size {sizes[ruinous][0]:.2g}"))
-            is_ruinous = True
+            found[what] = int(timesteps[ruinous][0]), float(sizes[ruinous][0])
         elif is_sick and len(sizes) and (np.median(sizes) >= high or 0 < sizes.max() <= low):
-            found.append((timesteps[0], f"{what} of size {np.median(sizes):.2g}"))
-    if not found:
+            found[what] = int(timesteps[0]), float(np.median(sizes))
+    return found
+
+
+def _bad_scale(case: Case, is_sick: bool) -> Symptom | None:
+    if not (found := bad_sizes(case, is_sick)):
         return None
-    evidence = (
-        f"the network gets {' and '.join(text for _, text in found)}, where about 1 suits it."
-    )
-    return Symptom("bad_scale", int(min(found)[0]), evidence, needs_the_end=not is_ruinous)
+    sizes = " and ".join(f"{what} of size {_rough(size)}" for what, (_, size) in found.items())
+    evidence = f"the network gets {sizes}, where about 1 suits it."
+    is_ruinous = bool(bad_sizes(case, is_sick=False))
+    return Symptom("bad_scale", min(found.values())[0], evidence, needs_the_end=not is_ruinous)
 
 
 def _started_over(case: Case) -> Symptom | None:
@@ -111,7 +115,7 @@ def _runaway_entropy(case: Case) -> Symptom | None:
     away = alphas > RUNAWAY_FACTOR * max(rewards, 1)  # SB3 starts it at 1.
     if not (len(alphas) and away[-1] and np.isnan(case.setting("ent_coef"))):
         return None
-    evidence = f"`ent_coef` has grown to {alphas[-1]:.2g}, beside rewards of {rewards:.2g}."
+    evidence = f"`ent_coef` has grown to {_rough(alphas[-1])}, beside rewards of {_rough(rewards)}."
     return Symptom("divergence", since(timesteps, away), evidence)
 
 
@@ -217,7 +221,7 @@ def _fall(case: Case) -> Symptom | None:
     counts = " (means of {:,} and {:,} episodes)".format(*fall.episodes) if is_counted else ""
     evidence = (
         f"the {fall.source} return fell from {fall.best:.4g} at timestep {fall.best_at:,} to "
-        f"{fall.worst:.4g}{counts}, where chance explains about {2 * fall.error:.2g}."
+        f"{fall.worst:.4g}{counts}, where chance explains about {_rough(2 * fall.error)}."
     )
     windows = case.windows
     if "q_high" in windows:
@@ -244,7 +248,15 @@ def _no_learning(case: Case) -> Symptom | None:
     evidence = (
         f"nearly every episode had the same return, {np.median(course.means):.4g}."
         if course.is_constant
-        else f"the {course.source} return was {first:.4g} at first and {last:.4g} at last, where "
-        f"chance explains a difference of about {2 * error:.2g}."
+        else f"the {course.source} return was {first:.4g} in the first fifth and {last:.4g} in the "
+        f"last, where chance explains about {_rough(2 * error)}."
     )
     return Symptom("no_learning", 0, evidence, needs_the_end=True)
+
+
+def _rough(number: float) -> str:
+    """
+    >>> _rough(123.4), _rough(0.01234), _rough(1234567)
+    ('120', '0.012', '1.2e+06')
+    """
+    return f"{float(f'{number:.2g}'):,g}"
