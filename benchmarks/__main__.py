@@ -7,7 +7,6 @@ from benchmarks import (
     algorithms,
     claims,
     cost,
-    findings,
     growth,
     learning,
     pointwise,
@@ -20,6 +19,7 @@ from benchmarks import (
     transfer,
     transfer_cost,
 )
+from benchmarks.findings import report as findings
 from benchmarks.workloads import WORKLOADS
 
 PARTS = {

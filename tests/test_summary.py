@@ -1,18 +1,22 @@
 """What the summary says of real runs, and what is raised while they train."""
 
+import contextlib
+
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from benchmarks.findings.recipe import Setup
 from environments import Noise
 from interference_monitor import read_record
 from interference_monitor.diagnosis import summarise
-from interference_sb3 import InterferenceCallback
-from runs import DenseExtractor, events, small
+from interference_sb3 import ForgettingCallback, InterferenceCallback
+from runs import DenseExtractor, Every, events, small
 
 
 class Spoiled(gymnasium.Wrapper):
@@ -201,3 +205,35 @@ def test_stop_on_ends_learn_at_the_named_kinds_only():
     assert model.num_timesteps >= stopped_at + 100
     with pytest.raises(ValueError, match=r"takes bad_data.*'crash'"):
         InterferenceCallback(stop_on="crash")
+
+
+def test_a_task_that_is_lost_before_the_first_window_shows():
+    model = small(A2C, policy_kwargs={"net_arch": []}, learning_rate=0.0)
+    balancing = torch.tensor([[0, 0, 0, 0], [0, 0, 100.0, 100.0]])
+    model.policy.action_net.weight.data[:], model.policy.action_net.bias.data[:] = balancing, 1
+    greedy = ForgettingCallback(
+        "CartPole-v1", eval_freq=100, n_eval_episodes=3, max_episode_steps=99
+    )
+    callback = InterferenceCallback(window=100)
+    spoil = Every(1, lambda model: model.policy.action_net.weight.data.copy_(-balancing))
+    model.learn(300, callback=[callback, greedy, spoil])
+    assert greedy.forgetting > 80
+    assert "greedy return fell from 99 at timestep 0 to" in callback.summary().findings[-1].evidence
+
+
+@pytest.mark.parametrize("fault", [{"gap": "reward"}, {"inputs": 1e5}, {"learning_rate": 1e-9}])
+def test_the_pasted_change_runs_and_removes_the_finding(fault):
+    settings = {"n_steps": 25, "learning_rate": 3e-3, "gamma": 0.9}
+    setup = Setup("A2C", "point", 2_400, 4, settings).but(**fault)
+
+    def summary(change=""):
+        (model, arguments), callback = setup.start(0, change), InterferenceCallback()
+        with contextlib.suppress(ValueError):  # A2C cannot draw an action from NaN.
+            model.learn(**arguments, callback=callback)
+        return callback.summary()
+
+    sick = summary()
+    assert sick.cause in ("bad data", "bad scale", "learning rate too low")
+    mended = summary(str(sick.findings[0].change))
+    assert mended.info.timestep == 2_400
+    assert mended.cause != sick.cause

@@ -3,7 +3,3 @@
 Runs are kept in runs/findings, or in the folder that FINDINGS_FOLDER names, and not repeated.
 docs/evidence/findings.md has the method and the results.
 """
-
-from benchmarks.findings.report import run
-
-__all__ = ["run"]

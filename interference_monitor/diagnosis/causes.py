@@ -108,7 +108,7 @@ def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
 def _bad_scale(case: Case, kinds: Kinds) -> Suspect | None:
     if "bad_scale" not in kinds:
         return None
-    reason = "First weights, learning rates and entropy bonuses all assume numbers of about 1."
+    reason = "Initial weights, learning rates and entropy bonuses all assume numbers of about 1."
     parts = bad_sizes(case)
     advice = f"Normalise the {' and '.join(parts)} with VecNormalize."
     return Suspect(Cause.BAD_SCALE, reason, advice, _normalised(case, parts))
@@ -169,7 +169,7 @@ def _target(case: Case, kinds: Kinds) -> Suspect | None:
             Cause.SLOW_TARGET,
             "Values look one step further ahead with each copy to the target network, and this run "
             f"made only {info.timestep // interval:.0f}, one every {interval:,.0f} timesteps.",
-            "Copy it more often.",
+            "Update the target network more often.",
             _set(case, target_update_interval=min(250, int(interval) // 4))
             | (_steady(case) or _set(case)),
         )
@@ -182,7 +182,7 @@ def _target(case: Case, kinds: Kinds) -> Suspect | None:
         Cause.FAST_TARGET,
         f"The target network catches up within {lag:.0f} update{'s' * (lag >= 1.5)}, so Q chases "
         "itself.",
-        "Move it more slowly.",
+        "Move the target network more slowly.",
         slower,
     )
 
@@ -191,7 +191,7 @@ def _short_horizon(case: Case, _: Kinds) -> Suspect | None:
     if not (gamma := case.setting("gamma")) < LOW_GAMMA:
         return None
     reason = f"With `gamma={gamma:g}`, rewards count for only about {1 / (1 - gamma):.1f} steps."
-    return Suspect(Cause.SHORT_HORIZON, reason, "Look further ahead.", _set(case, gamma=0.99))
+    return Suspect(Cause.SHORT_HORIZON, reason, "Raise gamma.", _set(case, gamma=0.99))
 
 
 def _too_random(case: Case, _: Kinds) -> Suspect | None:
@@ -217,7 +217,7 @@ def _other_task(case: Case) -> Suspect | None:
     return Suspect(
         Cause.OTHER_TASK,
         "The training return rose meanwhile, so training seems to be on another task.",
-        "Rehearse the first one, on its `callback.transitions`.",
+        "Rehearse the evaluated task, on the `callback.transitions` from when it was trained.",
         _change(
             case,
             "from interference_sb3 import RehearsalCallback",
@@ -272,7 +272,10 @@ def _the_algorithm(case: Case, kinds: Kinds) -> Suspect:
     else:
         cause, reason = Cause.SLOW_START, "No setting stands out, so the run may just be too short."
     if steady := _steady(case):
-        return Suspect(cause, reason, "Use the steady form of the algorithm.", steady)
+        advice = (
+            f"Change the import to our steady {case.algorithm}, which takes the same arguments."
+        )
+        return Suspect(cause, reason, advice, steady)
     if cause is Cause.SLOW_START:
         longer = _change(case, learn={"total_timesteps": f"{3 * case.info.timestep:_}"})
         return Suspect(cause, reason, "Train for longer.", longer)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from interference_monitor.diagnosis.returns import known, since
+from interference_monitor.diagnosis.returns import known
 from interference_monitor.results.history import History, Table, latest_branch
 
 # Shares of what the return had gained: lost in a fall that lasts, lost in one that was made up,
@@ -19,7 +19,7 @@ FALL_OVER_ERROR = 4.5
 """High, because every pair of stretches is a chance for a false alarm."""
 RISE_OVER_ERROR = 3.0
 
-_LEAST_EPISODES = 4
+_LEAST_EPISODES, _FEW_EPISODES = 4, 10
 _POINTS, _MOST_POINTS, _LONG_POINT = 40, 200, 1_000
 _OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.5
 _LEAST_SHARE_OF_BEST = 0.3
@@ -118,7 +118,10 @@ class Course:
         first = self._stretches(0 * widths, self._edges[widths])
         last = self._stretches(self._edges[-1 - widths[2:]], self._edges[[-1, -1]])
         rises = last.mean[:, None] - first.mean
-        return bool((rises > RISE_OVER_ERROR * np.hypot(last.error[:, None], first.error)).any())
+        # The mean of a few skewed returns strays further than its standard error says.
+        limits = np.where(first.episodes < _FEW_EPISODES, FALL_OVER_ERROR, RISE_OVER_ERROR)
+        limits[-1] = RISE_OVER_ERROR
+        return bool((rises > limits * np.hypot(last.error[:, None], first.error)).any())
 
     @cached_property
     def fall(self) -> Fall | None:
@@ -138,9 +141,12 @@ class Course:
             return None
         worst = int(np.argmax(depth * chosen))
         peak, low = peaks.at(worst), lows.at(worst)
-        until = points.stop[-1] if lasts.any() else low.stop
-        points = points.at((points.stop > peak.stop) & (points.stop <= until))
-        began = self.timesteps[np.maximum(points.start, peak.stop)]
+        later = points.at(points.stop > peak.stop)
+        is_up = later.mean >= peak.mean - STILL_LOST_SHARE * gain[worst] / 2
+        is_up &= later.stop <= (later.stop[-1] - 1 if lasts.any() else low.start)
+        # It began at the first low point after the return had last been near its best.
+        is_down = (later.mean < made_up_at[worst]) & (later.stop > later.stop[is_up].max(initial=0))
+        began = later.start[is_down.argmax() if is_down.any() else -1]
         return Fall(
             self.source,
             float(peak.mean),
@@ -148,7 +154,7 @@ class Course:
             float(low.mean),
             (int(peak.episodes), int(low.episodes)),
             float(self._chance(peak, low)),
-            since(began, points.mean < made_up_at[worst]),
+            int(self.timesteps[max(began, peak.stop)]),
             float(last),
             not lasts.any(),
         )

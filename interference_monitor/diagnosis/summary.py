@@ -22,6 +22,7 @@ STURDY_BELOW = 0.02
 STATUSES = ("healthy", "not judged", "recovered", "sick")
 _FATAL_KINDS = ("bad_data", "divergence", "collapse", "stuck_policy", "no_learning")
 _FALLS = {"collapse", "setback"}
+_DEFAULT_BLOCKS = {"trunk": "the hidden layers (trunk)", "head": "the last layer (head)"}
 _WIDTH = 100
 _LABEL_WIDTH = 14
 
@@ -162,7 +163,9 @@ class Summary:
                 if self.has_continuous_actions
                 else "changes {:.1%} of the greedy actions"
             )
-            yield "Fragility", f"{self.fragility}: one update {change.format(self.policy_churn)}"
+            is_stuck = self.fragility == "low" and "stuck_policy" in (f.kind for f in self.findings)
+            level = "low, but stuck" if is_stuck else self.fragility
+            yield "Fragility", f"{level}: one update {change.format(self.policy_churn)}"
         if self.fixed_errors:
             errors = "{:.3g} before the first update, {:.3g} at last".format(*self.fixed_errors)
             yield "On eval_set", f"the squared TD error was {errors}"
@@ -170,16 +173,18 @@ class Summary:
     def _the_harm(self) -> Iterator[tuple[str, str]]:
         if self.interference is not None and self.worst is not None:
             figures = (
-                f"{self.mean_interference:.3g} on average, {self.interference:.3g} in the worst "
+                f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
+                f"transitions on average, {self.interference:.3g} in the worst stretches"
             )
             worst = f", {self.worst[0]:.3g} at most (timestep {self.worst[1]:,})"
-            yield "Interference", f"{figures}stretches{worst if self.worst[0] else ''}"
+            yield "Interference", figures + (worst if self.worst[0] else "")
         if len(shares := self.block_percentages) > 1:
             block = max(shares, key=shares.__getitem__)
-            fact = f"{block} did {shares[block]:.0f}% of the harm"
+            name = _DEFAULT_BLOCKS[block] if shares.keys() == _DEFAULT_BLOCKS.keys() else block
+            fact = f"{shares[block]:.0f}% of that comes from {name}"
             if weights := self.info.block_weights:
                 own = weights[list(shares).index(block)]
-                fact += f", and has {own / sum(weights):.0%} of the weights"
+                fact += f", with {own / sum(weights):.0%} of the weights"
             yield "Layers", fact
 
     def _notes(self) -> Iterator[str]:
