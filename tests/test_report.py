@@ -104,7 +104,7 @@ def test_fifty_runs_read_well_in_a_browser(fifty, width, height, rows):
         assert runs.locator(".name").all_inner_texts() == [run.label for run in expected]
         assert is_on_screen(runs.nth(rows - 1))
         for part, text in [
-            (".verdict", sick.findings[-1].headline),
+            (".verdict", sick.verdict.partition(" Likely")[0]),
             (".cause", sick.cause),
         ]:
             assert is_on_screen(runs.first.locator(part))
