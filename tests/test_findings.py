@@ -1,17 +1,21 @@
 """The rules, on made-up histories whose truth is known, and on real runs."""
 
+import inspect
 import re
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from stable_baselines3 import DQN
 
+from environments import Noise
 from interference_monitor import History, RunInfo
 from interference_monitor.diagnosis import Cause, summarise
 from interference_monitor.diagnosis.alarms import new_findings
 from interference_monitor.results.episodes import grouped
 from interference_sb3 import ForgettingCallback, InterferenceCallback
-from runs import small
+from runs import ALGORITHMS, CRITICS, small
 
 STEPS = np.arange(1, 11) * 1_000
 RISE = [20, 80, 200, 400, 410, 405, 400, 410, 405, 400]
@@ -76,6 +80,12 @@ def test_a_fall_is_dated_and_quoted():
     assert re.search(r"fell from 4[01]\d.* at timestep [45],\d+ to 25 ", finding.evidence)
 
 
+def test_a_collapse_is_told_from_the_last_time_at_the_top():
+    returns = [20, 200, 400, 400, 20, 20, 400, 400, 400, 100, 100, 100]
+    (finding,) = summarise(history_of(returns, noise=0)).findings
+    assert re.search(r"fell from 400 at timestep [89],\d+ to 100 ", finding.evidence)
+
+
 def test_the_same_means_are_noise_where_episodes_differ_widely():
     returns = [0, 0, 60, 60, 60, 60, 25, 25, 25, 25]
     assert kinds(returns, noise=5) == ["collapse"]
@@ -134,6 +144,7 @@ def test_a_task_that_is_lost_while_another_is_learned_calls_for_rehearsal():
 
 
 AT_REST = {"actor/drift": [0.3] + [0.001] * 9, "actor/variety": 0.4}
+NARROW = AT_REST | {"actor/variety": 0.005, "actor/saturation": 0}
 RARE = {"exploration": 0.05, "td_error/median": 0.5, "td_error/rare": 45}
 
 
@@ -156,6 +167,8 @@ RARE = {"exploration": 0.05, "td_error/median": 0.5, "td_error/rare": 45}
         (RISE, AT_REST | {"actor/spread": 0}, []),
         (RISE, AT_REST | {"actor/saturation": 1}, []),
         (RISE, AT_REST | {"actor/variety": 0}, ["stuck_policy"]),
+        (RISE, NARROW | {"actor/spread": 0.3}, ["stuck_policy"]),
+        (RISE, NARROW | {"actor/spread": 0.002}, []),
         (FLAT, AT_REST | {"actor/saturation": 1}, ["stuck_policy", "no_learning"]),
         (FLAT, AT_REST | {"actor/drift": [0.3] + [0] * 9}, ["stuck_policy", "no_learning"]),
         (FLAT, {"actor/drift": 0, "actor/variety": 0}, ["no_learning"]),
@@ -204,6 +217,12 @@ def test_a_setting_is_blamed_only_in_a_sick_run(setup, cause, code):
     assert summary.cause is cause
     assert code in dict(summary.rows())["Change"]
     assert summary.verdict.endswith(f"Likely cause: {cause.value}.")
+
+
+def test_no_setting_is_blamed_beside_bad_data():
+    incidents = {"bad_data": {"timestep": 700, "field": "rewards"}}
+    history = history_of(FLAT, setup=PPO | {"learning_rate": "0.1"}, incidents=incidents)
+    assert not summarise(history).findings[0].change.arguments
 
 
 def test_a_plain_loop_gets_advice_and_no_code():
@@ -263,3 +282,28 @@ def test_a_real_divergence_is_reported_once_as_it_happens(caplog):
     lines = str(summary).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
+
+
+@given(
+    st.lists(st.sampled_from([0, 9, 500, -1e30, 1e-9, np.nan]), min_size=1, max_size=12),
+    st.sampled_from([0, 1, 7]),
+    st.sampled_from([True, False, None]),
+)
+def test_any_course_can_be_judged(returns, episodes, was_pretrained):
+    history = history_of(returns, noise=0, episodes=episodes, was_pretrained=was_pretrained)
+    for greedy in (None, evaluations(returns[::-1], first=0)):
+        summary = summarise(history, greedy)
+        assert "nan" not in str(summary).split()
+        assert all(0 <= finding.timestep <= history.info.timestep for finding in summary.findings)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_change_names_only_arguments_that_the_algorithm_has(algorithm):
+    callback = InterferenceCallback()
+    small(algorithm, Noise(continuous=algorithm in CRITICS)).learn(1, callback=callback)
+    setup, known = callback.history.info.setup, inspect.signature(algorithm).parameters
+    for returns in (FLAT, RISE_AND_FALL):
+        change = summarise(history_of(returns, noise=0, setup=setup)).findings[0].change
+        assert change.arguments.keys() <= known.keys()
+    short = summarise(history_of(FLAT, setup=setup, longest_iteration=0)).findings[0]
+    assert short.change.arguments.keys() <= known.keys()

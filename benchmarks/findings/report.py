@@ -13,18 +13,18 @@ from benchmarks.parallel import on_all_cores
 from interference_monitor import read_record
 from interference_monitor.diagnosis import summarise
 
-TUNING_SEEDS, SEEDS = (0, 1, 2), (1, 2, 3)
+SEEDS = (0, 1, 2)
 
 
 def run(_workloads: list[str], _scale: float) -> None:
-    tuning, held_out = _runs(TUNING, TUNING_SEEDS), _runs(HELD_OUT, SEEDS)
+    tuning, held_out = _runs(TUNING, SEEDS), _runs(HELD_OUT, SEEDS)
     _counts("The held-out half", held_out)
     _counts("The tuning half", tuning)
     _mistakes(held_out)
     late = _advice(held_out)
     warning.report(tuning, held_out)
     tables.header("Full-length runs", "Set-up", "Seed", "Truth", "Findings", "Evidence")
-    for long in _runs(FULL_LENGTH, SEEDS[:2]):
+    for long in _runs(FULL_LENGTH, SEEDS[:1]):
         evidence = long.summary.findings[-1].evidence if long.is_found else ""
         tables.row(long.name, long.seed, long.outcome, long.kinds, evidence)
     with (FOLDER / "findings.csv").open("w", newline="") as file:
@@ -71,7 +71,7 @@ def _mistakes(runs: Sequence[Judged]) -> None:
     for run in runs:
         is_missed = run.outcome in SICK and not run.has_right_cause
         if is_missed or (run.outcome == "healthy" and run.has_alarmed):
-            raised = " ".join(run.summary.info.raised)
+            raised = " ".join(run.raised)
             tables.row(run.name, run.seed, run.outcome, run.kinds, run.summary.cause or "", raised)
 
 

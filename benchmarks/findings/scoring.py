@@ -2,14 +2,16 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.findings import truth
 from benchmarks.findings.setups import SETUPS
 from benchmarks.findings.training import trained
-from interference_monitor import read_record
+from interference_monitor import History, read_record
 from interference_monitor.diagnosis import Summary, summarise
+from interference_monitor.diagnosis.alarms import new_findings
+from interference_monitor.results.episodes import Group
 
 FOLDER = Path(os.environ.get("FINDINGS_FOLDER", "runs/findings"))
 SICK = ("fault", "fall", "nothing")
@@ -21,6 +23,8 @@ class Judged:
     seed: int
     returns: list[float]
     summary: Summary
+    raised: list[str]
+    """The kinds that are raised during training."""
 
     @property
     def outcome(self) -> str:
@@ -37,7 +41,7 @@ class Judged:
     @property
     def has_alarmed(self) -> bool:
         """Also if only during training."""
-        return self.is_found or bool(self.summary.info.raised)
+        return self.is_found or bool(self.raised)
 
     @property
     def has_right_cause(self) -> bool:
@@ -62,4 +66,21 @@ def greedy_returns(case: tuple[str, int, str]) -> list[float]:
 
 def judged(name: str, seed: int) -> Judged:
     returns = greedy_returns((name, seed, ""))
-    return Judged(name, seed, returns, summarise(read_record(folder_of(name, seed))))
+    history = read_record(folder_of(name, seed))
+    return Judged(name, seed, returns, summarise(history), _replayed(history))
+
+
+def _replayed(whole: History) -> list[str]:
+    """What today's rules raise as the run goes by. Its record has what those of its day did."""
+    history, windows = History(replace(whole.info, raised={})), whole.windows
+    groups = [Group(*row) for row in zip(*whole.episodes.values(), strict=True)]
+    for row in zip(*windows.values(), strict=True):
+        window = dict(zip(windows, row, strict=True))
+        step = int(window["timestep"])
+        history.add_window(window, None)
+        history.add_episodes(group for group in groups if group.timestep <= step)
+        groups = [group for group in groups if group.timestep > step]
+        seen = {kind: at for kind, at in whole.info.incidents.items() if at["timestep"] <= step}
+        history.describe(timestep=step, incidents=seen)
+        new_findings(history, None, has_ended=False)
+    return list(history.info.raised)

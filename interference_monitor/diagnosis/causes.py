@@ -3,7 +3,7 @@
 The limits on settings lie well outside the ranges that RL Zoo uses on any task.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -54,7 +54,10 @@ Kinds = Collection[str]
 
 def suspects(case: Case, kinds: Kinds) -> list[Suspect]:
     """For a run with symptoms of these kinds: at least one, the likeliest first."""
-    found = [suspect for rule in _RULES if (suspect := rule(case, kinds))]
+    # After NaN nothing else can be judged, and a warning at the start says nothing of the settings.
+    has_suffered = "bad_data" not in kinds and set(kinds) - {"bad_scale", "started_over"}
+    rules = _OF_THE_DATA + _OF_THE_SETTINGS if has_suffered else _OF_THE_DATA
+    found = [suspect for rule in rules if (suspect := rule(case, kinds))]
     return found or [_other_task(case) or _no_reward(case, kinds) or _the_algorithm(case, kinds)]
 
 
@@ -173,7 +176,7 @@ def _target(case: Case, kinds: Kinds) -> Suspect | None:
             _set(case, target_update_interval=min(250, int(interval) // 4))
             | (_steady(case) or _set(case)),
         )
-    if not lag < SHORT_LAG:
+    if not lag < SHORT_LAG or case.algorithm == "CrossQ":  # which has no target network
         return None
     slower = _set(case, tau=0.005)
     if is_dqn and tau == 1:
@@ -241,6 +244,8 @@ def _no_reward(case: Case, kinds: Kinds) -> Suspect | None:
             lines=("zeros = np.zeros(vec_env.action_space.shape)",),
             arguments={"action_noise": f"{noise}(zeros, zeros + 0.5)"},
         )
+    elif case.algorithm == "TRPO":  # It has no entropy bonus.
+        change = _normalised(case)
     elif "tau" in setup:
         change = _set(case, use_sde=True)
     else:
@@ -284,13 +289,5 @@ def _the_algorithm(case: Case, kinds: Kinds) -> Suspect:
     return Suspect(cause, reason, "Lower the learning rate.", lower)
 
 
-_RULES: tuple[Callable[[Case, Kinds], Suspect | None], ...] = (
-    _bad_data,
-    _bad_scale,
-    _started_over,
-    _rate,
-    _loose_updates,
-    _target,
-    _short_horizon,
-    _too_random,
-)
+_OF_THE_DATA = [_bad_data, _bad_scale, _started_over]
+_OF_THE_SETTINGS = [_rate, _loose_updates, _target, _short_horizon, _too_random]

@@ -76,9 +76,10 @@ class Course:
             counts, was_pretrained = np.ones(len(steps)), _was_pretrained(history, steps)
             return Course("training", steps, counts, means, 0 * counts, was_pretrained)
         is_latest = steps <= np.minimum.accumulate(steps[::-1])[::-1]
-        steps, *columns = (column[is_latest] for column in table.values())
+        steps, counts, means, deviations = (column[is_latest] for column in table.values())
         least = max(_LEAST_EPISODES, int(history.info.setup.get("n_envs", 1)))
-        return Course("training", steps, *columns, _was_pretrained(history, steps), least)  # type: ignore[call-arg,arg-type]
+        was_pretrained = _was_pretrained(history, steps)
+        return Course("training", steps, counts, means, deviations, was_pretrained, least)
 
     @staticmethod
     def of_evaluations(history: History, greedy: History) -> "Course":
@@ -120,12 +121,12 @@ class Course:
         rises = last.mean[:, None] - first.mean
         # The mean of a few skewed returns strays further than its standard error says.
         limits = np.where(first.episodes < _FEW_EPISODES, FALL_OVER_ERROR, RISE_OVER_ERROR)
-        limits[-1] = RISE_OVER_ERROR
+        limits[-1] = RISE_OVER_ERROR  # A whole third counts however few they are.
         return bool((rises > limits * np.hypot(last.error[:, None], first.error)).any())
 
     @cached_property
     def fall(self) -> Fall | None:
-        """The deepest fall that has not been made up, or else the deepest of all."""
+        """The latest fall that has not been made up, or else the deepest of all."""
         if self.points < 2:
             return None
         points, (peaks, lows) = self._sliding(1), self._peaks_and_later_lows()
@@ -136,6 +137,7 @@ class Course:
         made_up_at = peaks.mean - STILL_LOST_SHARE * gain
         # The best and the worst of many stretches are each a little lucky.
         lasts = is_real & (last < made_up_at) & (depth - error >= COLLAPSE_SHARE * gain)
+        lasts &= peaks.stop == peaks.stop[lasts].max(initial=0)
         chosen = lasts if lasts.any() else is_real & (depth - 2 * error >= SETBACK_SHARE * gain)
         if not chosen.any():
             return None

@@ -3,7 +3,6 @@
 Raw interference spans many orders of magnitude between tasks, so no rule puts a threshold on it.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -132,66 +131,55 @@ def _dying_units(case: Case) -> Symptom | None:
 
 def _stuck_policy(case: Case) -> Symptom | None:
     """A policy that has solved its task may be sure of itself, at its bounds and at rest."""
-    late = {
-        name: lately(case.windows, f"actor/{name}")
-        for name in ("saturation", "spread", "variety", "drift")
-    }
-    fall, is_blind = case.fall, late["variety"] < HARDLY
-    is_poor = case.is_flat or (fall is not None and not fall.is_made_up)
-    has_moved = (
-        not case.largest("actor/drift") < HARDLY / 4 or case.largest("policy_churn") > HARDLY
-    )
-    signs = [
-        sign
-        for sign in _signs_of_being_stuck(case, late, has_moved)
-        if is_poor or (is_blind and not case.why_too_short)
-    ]
-    if not signs or (late["drift"] >= HARDLY and len(signs) < 2):
+    signs = _signs_of_being_stuck(case)
+    is_poor = case.is_flat or (case.fall is not None and not case.fall.is_made_up)
+    is_moving = lately(case.windows, "actor/drift") >= HARDLY
+    if not (is_poor or ("variety" in signs and not case.why_too_short)):
         return None
-    (column, holds, _), texts = signs[0], [text for *_, text in signs]
-    evidence = "; ".join(texts) + "."
-    if not is_poor:
-        evidence += " That is right only if one action is the best everywhere."
-    is_plain = column in ("actor/saturation", "actor/spread")
-    return Symptom("stuck_policy", holds, evidence, may_pass=True, needs_the_end=not is_plain)
+    if len(signs) < 1 + is_moving:
+        return None
+    name, (limit, _) = next(iter(signs.items()))
+    timesteps, values = known(case.windows, f"actor/{name}")
+    evidence = "; ".join(text for _, text in signs.values()) + "."
+    return Symptom(
+        "stuck_policy",
+        since(timesteps, values >= limit if name == "saturation" else values < limit),
+        evidence if is_poor else f"{evidence} That is right only if one action is always the best.",
+        may_pass=True,
+        needs_the_end=name in ("variety", "drift"),
+    )
 
 
-def _signs_of_being_stuck(
-    case: Case, late: dict[str, float], has_moved: bool
-) -> Iterator[tuple[str, int, str]]:
-    """Each with its column, and the timestep from which it has held."""
-
-    def sign(name: str, limit: float, text: str) -> tuple[str, int, str]:
-        timesteps, values = known(case.windows, f"actor/{name}")
-        holds = values >= limit if name == "saturation" else values < limit
-        return f"actor/{name}", since(timesteps, holds), text
-
-    if late["saturation"] >= SATURATED_ABOVE:
-        yield sign(
-            "saturation", SATURATED_ABOVE, f"{late['saturation']:.0%} of the actions are at a bound"
-        )
-    elif late["spread"] < NO_SPREAD:
-        entropy = lately(case.windows, "actor/entropy")
-        yield sign(
-            "spread", NO_SPREAD, f"the policy no longer explores, at an entropy of {entropy:.2g}"
-        )
-    if not has_moved:
-        return
-    if late["variety"] < HARDLY:
-        same = (
-            f"the action varies by only {late['variety']:.1%} of its range between states"
-            if case.has_continuous_actions
-            else f"the policy picks the same action in {1 - late['variety']:.0%} of the states"
-        )
-        yield sign("variety", HARDLY, same)
-    if late["drift"] < HARDLY / 100:
-        yield sign("drift", HARDLY / 100, "updates no longer change any action")
+def _signs_of_being_stuck(case: Case) -> dict[str, tuple[float, str]]:
+    """For each of the actor's signals that is past its limit: that limit, and the evidence."""
+    saturation, spread, entropy, variety, drift = (
+        lately(case.windows, f"actor/{name}")
+        for name in ("saturation", "spread", "entropy", "variety", "drift")
+    )
+    signs = {}
+    if saturation >= SATURATED_ABOVE:
+        signs["saturation"] = SATURATED_ABOVE, f"{saturation:.0%} of the actions are at a bound"
+    elif spread < NO_SPREAD:
+        signs["spread"] = NO_SPREAD, f"the policy hardly explores, at an entropy of {entropy:.2g}"
+    if case.largest("actor/drift") < HARDLY / 4 and not case.largest("policy_churn") > HARDLY:
+        return signs  # It never set out, so it has not got stuck.
+    if not case.has_continuous_actions and variety < HARDLY:
+        signs["variety"] = HARDLY, f"one action is picked in {1 - variety:.0%} of the states"
+    # A policy may use a small part of a wide range. Its noise is then as small.
+    elif variety < (limit := float(np.fmin(HARDLY, np.maximum(spread / 4, HARDLY / 100)))):
+        signs["variety"] = limit, f"the action varies by {variety:.1%} of its range between states"
+    if drift < HARDLY / 100:
+        signs["drift"] = HARDLY / 100, "updates no longer change any action"
+    return signs
 
 
 def _ignored_errors(case: Case, has_cost: bool) -> Symptom | None:
     """Many good runs have them, so they count only if the return or the policy suffers."""
     setup, windows = case.info.setup, case.windows
-    if "exploration" not in windows or "squared_loss" in setup.get("remedies", ""):
+    has_squared_loss = case.algorithm in ("FQI", "API") or "squared_loss" in setup.get(
+        "remedies", ""
+    )
+    if "exploration" not in windows or has_squared_loss:
         return None
     timesteps, rare = known(windows, "td_error/rare")
     usual = known(windows, "td_error/median")[1]
@@ -201,16 +189,14 @@ def _ignored_errors(case: Case, has_cost: bool) -> Symptom | None:
         return None
     ends = np.sqrt(lately(windows, "squared_td_error/terminal"))
     size = lately(windows, "td_error/rare")
+    median = lately(windows, "td_error/median")
     evidence = (
-        f"1% of the transitions have TD errors of about {size:.3g}, and most have "
-        f"{lately(windows, 'td_error/median'):.2g}."
-        + (f" Those that end an episode have {ends:.3g}." if ends > size / 3 else "")
-        + (
-            f" One update changes {churn:.0%} of the greedy actions."
-            if churn >= FRAGILE_ABOVE
-            else ""
-        )
+        f"1% of the transitions have TD errors of about {size:.3g}, and most have {median:.2g}."
     )
+    if ends > size / 3:
+        evidence += f" Those that end an episode have {ends:.3g}."
+    if churn >= FRAGILE_ABOVE:
+        evidence += f" One update changes {churn:.0%} of the greedy actions."
     return Symptom("ignored_errors", int(timesteps[ignored.argmax()]), evidence, needs_the_end=True)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -98,8 +99,8 @@ class ActorSignals:
         self.replica.state.copy_(state)
         parts = []
         for batch, weights in batches:
-            arguments = self._learner.greedy_actions, self.replica.module, batch
-            actions = seen.run(*arguments) if seen else arguments[0](*arguments[1:])
+            choose = partial(self._learner.greedy_actions, self.replica.module, batch)
+            actions = seen.run(choose) if seen else choose()
             if actions is None:
                 return None
             parts.append(actions.reshape(len(weights), -1))
@@ -119,7 +120,7 @@ class _HeadInputs:
     def __init__(self) -> None:
         self._passes: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
-    def run(self, function: Function, *args: Any) -> Any:
+    def run(self, function: Function) -> Any:
         squares, last = None, []
 
         def note(func: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +132,7 @@ class _HeadInputs:
             return func(*args, **kwargs)
 
         with Intercept(note):
-            result = function(*args)
+            result = function()
         self._passes += last
         return result
 
