@@ -136,6 +136,28 @@ def test_greedy_returns_overrule_training_returns_if_they_cover_the_fall():
     assert kinds(RISE, greedy=evaluations([400, 20, 30, 90, 200, 400], first=0)) == []
 
 
+def test_one_good_evaluation_counts_if_its_loss_was_held():
+    assert kinds(RISE, greedy=evaluations([9, 90, 100, 500, 110, 120, 500, 500])) == ["setback"]
+    assert kinds(RISE, greedy=evaluations([9, 90, 100, 500, 110, 500, 500, 500])) == []
+
+
+def test_what_was_raised_is_never_called_healthy():
+    earlier = {"timestep": 2_000, "evidence": "it fell from 80 to 30. It is now 35."}
+    (finding,) = summarise(history_of(raised={"collapse": earlier})).findings
+    assert (finding.kind, finding.evidence) == (
+        "setback",
+        "it fell from 80 to 30. It has come back since.",
+    )
+    callback = InterferenceCallback(window=100)
+    small(env=Noise()).learn(300, callback)
+    history = callback.history
+    history.add_episodes(grouped([(300 + step, 99.0) for step in range(99)], 99))
+    assert summarise(history).status == "healthy"
+    history.describe(raised={"dying_units": earlier})
+    assert summarise(history).status == "recovered"
+    assert summarise(history).verdict.startswith("Recovered from dying units")
+
+
 def test_a_task_that_is_lost_while_another_is_learned_calls_for_rehearsal():
     history = history_of(RISE, was_pretrained=True, setup={"algorithm": "PPO"})
     (finding,) = summarise(history, evaluations([325] + [9] * 10, first=0)).findings

@@ -10,8 +10,6 @@ from benchmarks.findings import truth, warning
 from benchmarks.findings.scoring import FOLDER, SICK, Judged, folder_of, greedy_returns, judged
 from benchmarks.findings.setups import FULL_LENGTH, HELD_OUT, TUNING
 from benchmarks.parallel import on_all_cores
-from interference_monitor import read_record
-from interference_monitor.diagnosis import summarise
 
 SEEDS = (0, 1, 2)
 
@@ -59,10 +57,7 @@ def _counts(title: str, runs: Sequence[Judged]) -> None:
         chosen = [run for run in runs if run.outcome in outcomes]
         found = [run.is_found if run.outcome in SICK else run.has_alarmed for run in chosen]
         right = [run.has_right_cause for run in chosen if run.outcome in SICK]
-        folders = [folder_of(run.name, run.seed) for run in chosen]
-        helped = [
-            bool(summarise(read_record(f), read_record(f, "judge")).findings) for f in folders
-        ]
+        helped = [run.is_found_with_evaluations for run in chosen]
         tables.row(label, len(chosen), _share(found), _share(right), _share(helped))
 
 
@@ -71,7 +66,7 @@ def _mistakes(runs: Sequence[Judged]) -> None:
     for run in runs:
         is_missed = run.outcome in SICK and not run.has_right_cause
         if is_missed or (run.outcome == "healthy" and run.has_alarmed):
-            raised = " ".join(run.raised)
+            raised = " ".join(run.summary.info.raised)
             tables.row(run.name, run.seed, run.outcome, run.kinds, run.summary.cause or "", raised)
 
 

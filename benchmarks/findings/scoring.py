@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.findings import truth
 from benchmarks.findings.setups import SETUPS
@@ -14,6 +15,7 @@ from interference_monitor.diagnosis.alarms import new_findings
 from interference_monitor.results.episodes import Group
 
 FOLDER = Path(os.environ.get("FINDINGS_FOLDER", "runs/findings"))
+_RECORDS = ("interference", "judge")
 SICK = ("fault", "fall", "nothing")
 
 
@@ -23,8 +25,6 @@ class Judged:
     seed: int
     returns: list[float]
     summary: Summary
-    raised: list[str]
-    """The kinds that are raised during training."""
 
     @property
     def outcome(self) -> str:
@@ -35,13 +35,20 @@ class Judged:
         return bool(self.summary.findings)
 
     @property
+    def is_found_with_evaluations(self) -> bool:
+        """In the final summary, if it is given the very evaluations that the truth comes from."""
+        history, greedy = (read_record(folder_of(self.name, self.seed), n) for n in _RECORDS)
+        history.describe(raised={})
+        return bool(summarise(history, greedy).findings)
+
+    @property
     def kinds(self) -> str:
         return " ".join(finding.kind for finding in self.summary.findings)
 
     @property
     def has_alarmed(self) -> bool:
         """Also if only during training."""
-        return self.is_found or bool(self.raised)
+        return self.is_found or bool(self.summary.info.raised)
 
     @property
     def has_right_cause(self) -> bool:
@@ -67,10 +74,11 @@ def greedy_returns(case: tuple[str, int, str]) -> list[float]:
 def judged(name: str, seed: int) -> Judged:
     returns = greedy_returns((name, seed, ""))
     history = read_record(folder_of(name, seed))
-    return Judged(name, seed, returns, summarise(history), _replayed(history))
+    history.describe(raised=_replayed(history))
+    return Judged(name, seed, returns, summarise(history))
 
 
-def _replayed(whole: History) -> list[str]:
+def _replayed(whole: History) -> dict[str, dict[str, Any]]:
     """What today's rules raise as the run goes by. Its record has what those of its day did."""
     history, windows = History(replace(whole.info, raised={})), whole.windows
     groups = [Group(*row) for row in zip(*whole.episodes.values(), strict=True)]
@@ -83,4 +91,4 @@ def _replayed(whole: History) -> list[str]:
         seen = {kind: at for kind, at in whole.info.incidents.items() if at["timestep"] <= step}
         history.describe(timestep=step, incidents=seen)
         new_findings(history, None, has_ended=False)
-    return list(history.info.raised)
+    return history.info.raised

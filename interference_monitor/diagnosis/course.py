@@ -3,6 +3,7 @@
 Episodes are pooled into points, and stretches of one to a few points are compared.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -187,13 +188,21 @@ class Course:
         return error
 
     def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
-        """Each short stretch, and the best one before it. A peak must have been held."""
-        lows = _joined([self._sliding(width) for width in (1, 2, 4)])
-        candidates = [self._sliding(width) for width in (2, 4)]
-        if self.was_pretrained:  # It may be lost within a few episodes.
-            firsts = np.arange(1, min(len(self.means), _LEAST_EPISODES + 1))
-            candidates.append(self._stretches(0 * firsts, firsts))
-        peaks = _joined(candidates)
+        """A peak must have been held, unless it is an evaluation and the low was."""
+        single, *held = (self._sliding(width) for width in (1, 2, 4))
+        # A trained policy may be lost within a few episodes.
+        firsts = np.arange(1, min(len(self.means), _LEAST_EPISODES + 1) * self.was_pretrained)
+        pairs = [self._pairs([*held, self._stretches(0 * firsts, firsts)], [single, *held])]
+        if self.source == "greedy":
+            pairs.append(self._pairs([single], held))
+        peaks, lows = zip(*pairs, strict=True)
+        return _joined(peaks), _joined(lows)
+
+    def _pairs(
+        self, earlier: list[Stretches], later: list[Stretches]
+    ) -> tuple[Stretches, Stretches]:
+        """Each of `later`, after the best of `earlier` that precedes it."""
+        peaks, lows = _joined(earlier), _joined(later)
         if not self.was_pretrained:  # An untrained policy's greedy return is luck.
             peaks = peaks.at(self.timesteps[peaks.start] > 0)
         peaks = peaks.at(np.argsort(peaks.stop, kind="stable"))
@@ -247,7 +256,7 @@ class Course:
         return float(np.median(np.abs(np.diff(means))) ** 2) if len(means) > 2 else 0.0
 
 
-def _joined(parts: list[Stretches]) -> Stretches:
+def _joined(parts: Sequence[Stretches]) -> Stretches:
     return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 
 

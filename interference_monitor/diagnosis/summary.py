@@ -63,9 +63,12 @@ class Summary:
 
     @property
     def status(self) -> str:
-        """One of "sick", "recovered" (from a setback), "not judged" and "healthy"."""
+        """One of "sick", "recovered", "not judged" and "healthy"."""
         if not self.findings:
-            return "not judged" if self._why_not_judged() else "healthy"
+            is_sound = not self.info.raised
+            return (
+                "not judged" if self._why_not_judged() else "healthy" if is_sound else "recovered"
+            )
         kinds = {finding.kind for finding in self.findings} - {"ignored_errors"}
         return "recovered" if kinds == {"setback"} else "sick"
 
@@ -99,6 +102,8 @@ class Summary:
             return f"{shown[0].headline}{also}. Likely cause: {self.cause}."
         if doubt := self._why_not_judged():
             return f"Not judged: {doubt}"
+        if passed := " and ".join(self.info.raised).replace("_", " "):
+            return f"Recovered from {passed}, which was raised during training."
         return f"Healthy: no fall or other fault was found in {self.info.timestep:,} timesteps."
 
     @property
@@ -194,7 +199,7 @@ class Summary:
         found = {finding.kind for finding in self.findings}
         for kind, raised in self.info.raised.items():
             if kind not in found and not (kind in _FALLS and found & _FALLS):
-                yield f"The `{kind}` from timestep {raised['timestep']:,} no longer stands out."
+                yield f"The `{kind}` from timestep {raised['timestep']:,} has passed."
         if (self.relative_error or 0) > TOO_NOISY:
             yield (
                 f"The curves are noisy, with errors of about {self.relative_error:.0%}. "

@@ -37,7 +37,7 @@ class Symptom(NamedTuple):
 
 def symptoms_of(case: Case) -> list[Symptom]:
     """In the order in which one leads to another."""
-    outcome = _fall(case) or _no_learning(case)
+    outcome = _fall(case) or _no_learning(case) or _earlier_fall(case)
     inner = [_divergence(case) or _runaway_entropy(case), _dying_units(case), _stuck_policy(case)]
     given = [_bad_data(case), _bad_scale(case, bool(outcome) or any(inner)), _started_over(case)]
     if not any(given + inner):
@@ -224,6 +224,15 @@ def _fall(case: Case) -> Symptom | None:
     has_moved = abs(fall.last - fall.worst) > (fall.best - fall.worst) / 20
     now = f" It is now {fall.last:.4g}." if has_moved else ""
     return Symptom("collapse", fall.since, evidence + now, may_pass=True)
+
+
+def _earlier_fall(case: Case) -> Symptom | None:
+    """One that was raised stands, however small it looks beside what came later."""
+    raised = case.info.raised.get("setback") or case.info.raised.get("collapse")
+    if not (raised and case.training.points and raised["timestep"] >= case.training.timesteps[0]):
+        return None
+    fall = raised["evidence"].partition(" It ")[0]
+    return Symptom("setback", raised["timestep"], f"{fall} It has come back since.")
 
 
 def _no_learning(case: Case) -> Symptom | None:
