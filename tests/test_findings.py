@@ -137,8 +137,9 @@ def test_greedy_returns_overrule_training_returns_if_they_cover_the_fall():
 
 
 def test_one_good_evaluation_counts_if_its_loss_was_held():
-    assert kinds(RISE, greedy=evaluations([9, 90, 100, 500, 110, 120, 500, 500])) == ["setback"]
+    assert kinds(RISE, greedy=evaluations([9, 140, 150, 500, 110, 120, 500, 500])) == ["setback"]
     assert kinds(RISE, greedy=evaluations([9, 90, 100, 500, 110, 500, 500, 500])) == []
+    assert kinds(RISE, greedy=evaluations([9, 9, 250, 9, 9, 9, 500, 500])) == []
 
 
 def test_what_was_raised_is_never_called_healthy():

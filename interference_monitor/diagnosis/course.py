@@ -23,7 +23,7 @@ RISE_OVER_ERROR = 3.0
 _LEAST_EPISODES, _FEW_EPISODES = 4, 10
 _POINTS, _MOST_POINTS, _LONG_POINT = 40, 200, 1_000
 _OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.5
-_LEAST_SHARE_OF_BEST = 0.3
+_LEAST_SHARE_OF_BEST, _KEPT_SHARE_OF_A_SPIKE = 0.3, 0.2
 _EPISODES_OF_AN_EVALUATION = 10
 
 
@@ -188,13 +188,16 @@ class Course:
         return error
 
     def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
-        """A peak must have been held, unless it is an evaluation and the low was."""
+        """A peak must have been held. One evaluation will do after a lesser gain that was held."""
         single, *held = (self._sliding(width) for width in (1, 2, 4))
         # A trained policy may be lost within a few episodes.
         firsts = np.arange(1, min(len(self.means), _LEAST_EPISODES + 1) * self.was_pretrained)
         pairs = [self._pairs([*held, self._stretches(0 * firsts, firsts)], [single, *held])]
         if self.source == "greedy":
-            pairs.append(self._pairs([single], held))
+            gains = self.means - self.means.min()
+            kept = np.maximum.accumulate(np.append(0, np.minimum(gains[1:], gains[:-1])))
+            is_no_fluke = kept >= _KEPT_SHARE_OF_A_SPIKE * gains
+            pairs.append(self._pairs([single.at(is_no_fluke)], held))
         peaks, lows = zip(*pairs, strict=True)
         return _joined(peaks), _joined(lows)
 
