@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from benchmarks import (
     algorithms,
+    checkpoints,
     claims,
     cost,
+    demo,
     growth,
     learning,
     pointwise,
@@ -31,6 +33,9 @@ PARTS = {
     "learning": learning.check_defaults,
     "sweep": learning.sweep,
     "findings": findings.run,
+    "inspect": checkpoints.agreement,
+    "inspect-time": checkpoints.times,
+    "demo": demo.run,
     "report": report.run,
     "copying": transfer.copying,
     "gating": transfer.gating,

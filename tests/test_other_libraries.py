@@ -18,9 +18,14 @@ def python(folder, *arguments):
 
 
 def test_demo(example, tmp_path, capsys):
-    example("demo", 1_300)
+    names = example("demo", 600)
     assert f"tensorboard --logdir {tmp_path}" in capsys.readouterr().out
-    assert curve(tmp_path / "DQN_1", "interference/tail")
+    assert ["remedies" in names[run].info.setup for run in ("before", "after")] == [False, True]
+    report = (tmp_path / "report.html").read_text(encoding="utf-8")
+    for run in ("stock_1", "steady_1"):
+        assert curve(tmp_path / run, "interference/tail")
+        assert run in report
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_fine_tuning(example, tmp_path):

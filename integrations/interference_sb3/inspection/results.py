@@ -61,7 +61,10 @@ class CheckpointSummary(Summary):
 
     def _harm(self) -> str:
         assert self.worst is not None
-        return f"{self.mean_interference:.3g} on average, {self.worst[0]:.3g} at most"
+        return (
+            f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
+            f"transitions on average, and {self.worst[0]:.3g} at most"
+        )
 
     def _limits(self) -> str:
         unseen = "before its last episodes" if self.is_alone else "between the checkpoints"

@@ -1,0 +1,98 @@
+"""`inspect` on the final checkpoints of the findings' runs, against the live monitor's summary."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+
+from benchmarks.findings import truth
+from benchmarks.findings.scoring import SICK, Judged, folder_of, judged
+from benchmarks.findings.setups import SETUPS
+from benchmarks.findings.tasks import TASKS
+from benchmarks.parallel import on_all_cores
+from benchmarks.tables import header, row
+from interference_sb3 import inspect_checkpoints
+
+SEEDS = (0, 1)
+
+
+class Compared(NamedTuple):
+    live: Judged
+    cause: str | None
+    """That of `inspect`."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.cause == self.live.summary.cause
+
+
+def is_still_sick(live: Judged) -> bool:
+    """By the separate greedy episodes, and by how the run was built. `inspect` has no say."""
+    setup = SETUPS[live.name]
+    task = TASKS[setup.task]
+    gains = (np.array(live.returns) - task.floor) / (task.good - task.floor)
+    is_low = gains[-1] < max(truth.LEARNED, truth.FALL * gains[1:].max())
+    has_ruinous_scale = max(setup.inputs, setup.rewards) >= 1_000
+    return live.outcome in SICK and live.is_found and (is_low or has_ruinous_scale)
+
+
+def compared(case: tuple[str, int]) -> Compared | None:
+    """None for a run that is neither healthy nor still sick."""
+    live, folder, setup = judged(*case), folder_of(*case), SETUPS[case[0]]
+    if not (is_still_sick(live) or live.outcome == "healthy"):
+        return None
+    statistics = folder / "vecnormalize.pkl" if setup.normalised else None
+    found = inspect_checkpoints(folder, setup.env, vecnormalize=statistics, progress=False)
+    return Compared(live, found.summary.cause)
+
+
+def agreement(_workloads: list[str], _scale: float) -> None:
+    cases = [(name, seed) for name in SETUPS for seed in SEEDS]
+    show([result for result in on_all_cores(compared, cases) if result])
+
+
+def show(results: list[Compared]) -> None:
+    columns = "Still sick", "With a finding", "With the same cause", "Healthy", "With a finding"
+    header("Final checkpoints", "Half", *columns)
+    for half, kinds in {"Tuning": [False], "Held out": [True], "Both": [False, True]}.items():
+        part = [r for r in results if SETUPS[r.live.name].held_out in kinds]
+        sick = [r for r in part if r.live.outcome != "healthy"]
+        healthy = [r for r in part if r.live.outcome == "healthy"]
+        found, same = _share([r.cause for r in sick]), _share([r.agrees for r in sick])
+        row(half, len(sick), found, same, len(healthy), _share([r.cause for r in healthy]))
+    header("Disagreements", "Set-up", "Seed", "Truth", "Live", "inspect")
+    for result in results:
+        live = result.live
+        if result.cause if live.outcome == "healthy" else not result.agrees:
+            row(live.name, live.seed, live.outcome, live.summary.cause, result.cause)
+
+
+def _share(flags: list[object]) -> str:
+    count = sum(map(bool, flags))
+    return f"{count} ({count / max(len(flags), 1):.0%})"
+
+
+def times(_workloads: list[str], _scale: float) -> None:
+    """The whole command, on models with SB3's defaults, beside a process that only loads SB3."""
+
+    def seconds(code: str, *arguments: object) -> str:
+        began = time.perf_counter()
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        subprocess.run(command, check=True, capture_output=True)
+        return f"{time.perf_counter() - began:.2f}"
+
+    main = "from interference_monitor.cli import main; main()"
+    header("Time of the command", "Command", "Seconds")
+    row("importing SB3", seconds("import stable_baselines3"))
+    row("`--help`", seconds(main, "--help"))
+    tasks = dict.fromkeys((DQN, A2C, PPO), "CartPole-v1") | dict.fromkeys((SAC, TD3), "Pendulum-v1")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.zip"
+        for algorithm, task in tasks.items():
+            algorithm("MlpPolicy", task, seed=0).learn(210).save(path)
+            row(f"{algorithm.__name__} on {task}", seconds(main, "inspect", path, "--env", task))
