@@ -80,7 +80,8 @@ def _controls(rows: pd.DataFrame, forgetful: list[str]) -> None:
     tables.header("Controls", "Pair", *columns)
     for name in forgetful:
         stock, ours = _arms(rows, name, "stock", "steady")
-        arms = *_arms(rows, name, "third-rate", "linear-decay"), ours
+        decays = callable(PAIRS[name].settings["learning_rate"])  # Then stock is that arm.
+        arms = _arms(rows, name, "third-rate", "stock" if decays else "linear-decay", "steady")
         fresh = _mean(stock.checkpoint_return), _mean(ours.final_return)
         tables.row(_label(name), *(_mean(arm["return"]) for arm in arms), *fresh)
 

@@ -200,3 +200,15 @@ def test_the_same_points_in_tensorboard_csv_mlflow_and_wandb(tmp_path, monkeypat
                 assert sorted(store.execute(query, (name, tag))) == expected
             assert points_in(rows, tag) == points_in(of_wandb, tag, "global_step") == expected
             assert curve(folder, tag) == {step: np.float32(value) for step, value in expected}
+
+
+def test_a_blocks_name_cannot_break_sb3s_csv_file(tmp_path):
+    model = small()
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    callback = InterferenceCallback(blocks={'first, "wide"': ["q_net.0"]}, window=50)
+    model.learn(200, callback)
+    model.logger.close()
+    with (tmp_path / "progress.csv").open() as file:
+        header, *rows = csv.reader(file)
+    assert "interference/block/first_ _wide_" in header
+    assert {len(row) for row in rows} == {len(header)}

@@ -16,6 +16,9 @@ _NOWHERE = (
     "output than the console."
 )
 
+# SB3 does not quote the headings of its CSV file, and users name the blocks.
+_CSV_SAFE = str.maketrans(dict.fromkeys(',"\r\n', "_"))
+
 
 class LoggerOutputs:
     """Writes rows of our own straight to each output, past `Logger.record` and `Logger.dump`.
@@ -47,7 +50,7 @@ class LoggerOutputs:
         if self._is_only_output and not outputs:
             logging.getLogger("interference_monitor").warning(_NOWHERE)
         self._is_only_output = False
-        row = {self._step_key: step, **values}
+        row = {self._step_key: step} | {tag.translate(_CSV_SAFE): x for tag, x in values.items()}
         excluded = dict.fromkeys(row, ("stdout", "log"))
         return self._to_each(
             outputs, step, lambda out: out.write(row.copy(), excluded.copy(), step)

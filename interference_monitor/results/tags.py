@@ -19,7 +19,8 @@ def described(what: str, bad: str, compare: str) -> str:
 
 
 _INTERFERENCE = (
-    "An update's interference is how much it raised the mean squared TD error on past transitions."
+    "An update's interference is how much it raised the mean squared TD error on past transitions, "
+    "or 0 if it lowered it."
 )
 _LIKE_RUNS = (
     "this run's earlier level, or runs with a similar Q. It grows with Q² and with the learning "
