@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from stable_baselines3 import DQN
+from stable_baselines3 import A2C, DQN
 
 from environments import Noise
 from interference_monitor import History, RunInfo
@@ -330,3 +330,20 @@ def test_a_change_names_only_arguments_that_the_algorithm_has(algorithm):
         assert change.arguments.keys() <= known.keys()
     short = summarise(history_of(FLAT, setup=setup, longest_iteration=0)).findings[0]
     assert short.change.arguments.keys() <= known.keys()
+
+
+@pytest.mark.parametrize("kind", ["vector", "image", "discrete", "dict"])
+def test_a_change_fits_the_observations(kind):
+    callback = InterferenceCallback()
+    model = small(A2C, Noise(kind)).learn(1, callback=callback)
+    setup = callback.history.info.setup
+    normalising = summarise(history_of(FLAT, noise=0, setup=setup)).findings[0].change
+    names = {"vec_env": model.get_env()}
+    exec("\n".join(normalising.imports + normalising.lines), names)
+    assert names["vec_env"].norm_obs == (kind in ("vector", "dict"))
+    assert type(model.policy)(names["vec_env"].observation_space, model.action_space, lambda _: 1)
+
+    incidents = {"bad_data": {"timestep": 1, "field": "observations"}}
+    names = {"env": Noise(kind)}
+    exec(str(summarise(history_of(setup=setup, incidents=incidents)).findings[0].change), names)
+    assert names["env"].reset(seed=0)[0] in Noise(kind).observation_space

@@ -58,7 +58,7 @@ class Setup:
     def start(self, seed: int, change: str = "") -> tuple[Any, dict[str, Any]]:
         """The model and the arguments of `learn`, with a summary's code pasted in."""
         lines = change.splitlines()
-        for_each_env = "\n".join(line for line in lines if line.startswith("env = "))
+        for_each_env = "\n".join(line for line in lines if line.startswith(("import ", "env = ")))
 
         def wrapped(env: Env) -> Env:
             return _run(for_each_env, env=env)["env"]
@@ -96,7 +96,6 @@ class Setup:
 
 
 def _run(code: str, **names: Any) -> dict[str, Any]:
-    names |= {"gym": gymnasium, "np": np}
     exec(code, names)
     return names
 

@@ -87,7 +87,9 @@ def _advice(runs: Sequence[Judged]) -> dict[tuple[str, str], list[float]]:
     tables.header(title, "Set-up", "Sick seeds", "Change", "Late greedy return")
     for (name, change), (before, after) in late.items():
         count = sum((run.name, run.change) == (name, change) for run in advised)
-        code = "; ".join(line for line in change.splitlines() if "common" not in line)
+        code = "; ".join(
+            line for line in change.splitlines() if "steady" in line or "import" not in line
+        )
         tables.row(name, count, f"`{code}`", f"{before:.3g} → {after:.3g}")
     return late
 

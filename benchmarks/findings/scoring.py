@@ -61,7 +61,8 @@ class Judged:
 
 
 def folder_of(name: str, seed: int, change: str = "") -> Path:
-    arm = f"advised-{hashlib.sha256(change.encode()).hexdigest()[:8]}" if change else "stock"
+    code = "\n".join(line for line in change.splitlines() if not line.startswith("import "))
+    arm = f"advised-{hashlib.sha256(code.encode()).hexdigest()[:8]}" if change else "stock"
     return FOLDER / name / f"{arm}-{seed}"
 
 

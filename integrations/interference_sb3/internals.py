@@ -9,8 +9,10 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -79,11 +81,21 @@ def describe_setup(model: Any) -> dict[str, str]:
     }
     setup |= {"task": _task(model), "n_envs": model.n_envs}
     setup |= {"normalised": model.get_vec_normalize_env() is not None, **model.policy_kwargs}
+    setup |= _normalisable(model.observation_space)
     for cls in type(model).__mro__:
         for name in inspect.signature(cls.__init__).parameters:  # type: ignore[misc]
             if name not in _NOT_SETUP and vars(model).get(name) is not None:
                 setup[name] = vars(model)[name]
     return {name: _described(value) for name, value in setup.items()}
+
+
+def _normalisable(space: Any) -> dict[str, list[str]]:
+    """The keys of the observations that suit VecNormalize, unless all do."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"": space}
+    keys = [
+        k for k, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part)
+    ]
+    return {} if len(keys) == len(parts) else {"normalisable": keys}
 
 
 def _task(model: Any) -> Any:

@@ -18,6 +18,7 @@ HIGH_ENTROPY_BONUS = 0.2
 FEW_SYNCS, SHORT_LAG = 10, 10
 
 _USUAL_RATE = {"A2C": 7e-4, "PPO": 3e-4, "DQN": 5e-4}
+_NUMPY = "import numpy as np"
 _HAVE_STEADY_FORM = ("A2C", "DQN", "PPO", "SAC", "TD3")
 
 
@@ -79,10 +80,13 @@ def _steady(case: Case) -> Change | None:
 
 
 def _normalised(case: Case, parts: Collection[str] = ("inputs", "rewards")) -> Change:
-    switches = {"norm_obs": "inputs" in parts, "norm_reward": "rewards" in parts}
+    keys = case.info.setup.get("normalisable")
+    switches = {"norm_obs": "inputs" in parts and keys != "[]", "norm_reward": "rewards" in parts}
     if case.info.setup.get("normalised") == "True":
         return _change(case, lines=tuple(f"vec_env.{n} = True" for n, on in switches.items() if on))
     options = [f"{name}=False" for name, on in switches.items() if not on]
+    if switches["norm_obs"] and keys:
+        options.append(f"norm_obs_keys={keys}")
     if switches["norm_reward"] and abs((gamma := case.setting("gamma")) - 0.99) > 1e-9:
         options.append(f"gamma={gamma:g}")
     source = "from stable_baselines3.common.vec_env import VecNormalize"
@@ -93,18 +97,21 @@ def _normalised(case: Case, parts: Collection[str] = ("inputs", "rewards")) -> C
 def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
     if "bad_data" not in kinds:
         return None
-    finite = "lambda x: np.nan_to_num(x, posinf=0, neginf=0)"
-    wrapper = (
-        f"TransformReward(env, {finite})"
-        if case.info.incidents["bad_data"]["field"] == "rewards"
-        else f"TransformObservation(env, {finite}, None)"
-    )
+    finite = "np.nan_to_num(x, posinf=0, neginf=0)"
+    if case.info.incidents["bad_data"]["field"] == "rewards":
+        wrapper = f"TransformReward(env, lambda x: {finite})"
+    elif "MultiInput" in case.info.setup.get("policy", ""):
+        wrapper = (
+            f"TransformObservation(env, lambda d: {{k: {finite} for k, x in d.items()}}, None)"
+        )
+    else:
+        wrapper = f"TransformObservation(env, lambda x: {finite}, None)"
     return Suspect(
         Cause.BAD_DATA,
         "One such number spreads to all weights.",
         "Mend the environment; `VecCheckNan(vec_env, raise_exception=True)` stops at that step. "
         "Until then, replace such numbers.",
-        _change(case, lines=(f"env = gym.wrappers.{wrapper}",)),
+        _change(case, "import gymnasium as gym", _NUMPY, lines=(f"env = gym.wrappers.{wrapper}",)),
     )
 
 
@@ -240,6 +247,7 @@ def _no_reward(case: Case, kinds: Kinds) -> Suspect | None:
         noise = "OrnsteinUhlenbeckActionNoise"
         change = _change(
             case,
+            _NUMPY,
             f"from stable_baselines3.common.noise import {noise}",
             lines=("zeros = np.zeros(vec_env.action_space.shape)",),
             arguments={"action_noise": f"{noise}(zeros, zeros + 0.5)"},
