@@ -42,6 +42,8 @@ class Run:
         self.windows = Windows(self.history)
         self.greedy: History | None = None
         """Evaluations of the greedy policy, if somebody makes them."""
+        self.has_stopped_for: set[str] = set()
+        """The kinds of finding at which training has been ended."""
 
     def empty_reservoir(self) -> None:
         self.reservoir = Reservoir(self.settings.reservoir_size, self._reservoir_rng)

@@ -1,6 +1,7 @@
 """The rules, on made-up histories whose truth is known, and on real runs."""
 
 import inspect
+import json
 import re
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3 import A2C, DQN
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from environments import Noise
 from interference_monitor import History, RunInfo
@@ -143,17 +146,25 @@ def test_one_good_evaluation_counts_if_its_loss_was_held():
 
 
 def test_what_was_raised_is_never_called_healthy():
-    earlier = {"timestep": 2_000, "evidence": "it fell from 80 to 30. It is now 35."}
-    (finding,) = summarise(history_of(raised={"collapse": earlier})).findings
-    assert (finding.kind, finding.evidence) == (
-        "setback",
-        "it fell from 80 to 30. It has come back since.",
-    )
+    fallen = history_of([20, 80, 80, 80, 80, 20, 20], noise=1)
+    new_findings(fallen, None, has_ended=True)
+    raised = json.loads(json.dumps(fallen.info.raised))
+    assert kinds(RISE, raised=raised) == ["setback"]
+    assert kinds(FLAT, raised=raised, was_pretrained=True) == ["collapse"]
+
+    earlier = {"timestep": 0, "evidence": "it was flat."}
+    assert kinds(FLAT, raised={"no_learning": earlier}, was_pretrained=True) == ["no_learning"]
+    assert kinds(RISE, raised={"no_learning": earlier}, was_pretrained=True) == []
+
     callback = InterferenceCallback(window=100)
     small(env=Noise()).learn(300, callback)
     history = callback.history
     history.add_episodes(grouped([(300 + step, 99.0) for step in range(99)], 99))
     assert summarise(history).status == "healthy"
+    resumed = history.since(0)
+    resumed.add_episodes(grouped([(step, 22.0) for step in range(3_000)], 0))
+    resumed.describe(was_pretrained=True, timestep=3_000)
+    assert summarise(resumed).verdict.startswith("Not judged: the policy came trained")
     history.describe(raised={"dying_units": earlier})
     assert summarise(history).status == "recovered"
     assert summarise(history).verdict.startswith("Recovered from dying units")
@@ -217,7 +228,7 @@ def test_q_above_its_bound_is_quoted_with_the_fall_that_follows():
     assert "mean Q was 108, above the 100" in finding.evidence
 
 
-PPO = {"algorithm": "PPO"}
+PPO = {"algorithm": "PPO", "clip_range": "0.2", "gae_lambda": "0.95"}
 
 
 @pytest.mark.parametrize(
@@ -240,6 +251,38 @@ def test_a_setting_is_blamed_only_in_a_sick_run(setup, cause, code):
     assert summary.cause is cause
     assert code in dict(summary.rows())["Change"]
     assert summary.verdict.endswith(f"Likely cause: {cause.value}.")
+
+
+@pytest.mark.parametrize(
+    ("setup", "code"),
+    [
+        (PPO | {"ent_coef": "0.0", "remedies": "", "normalised": "True"}, "ent_coef=0.01"),
+        (
+            PPO | {"ent_coef": "0.05", "remedies": "", "normalised": "True"},
+            "total_timesteps=30_000",
+        ),
+        (Q_LEARNING | {"remedies": ""}, "exploration_fraction=0.5"),
+        (Q_LEARNING | {"remedies": "", "exploration_fraction": "0.9"}, "total_timesteps=30_000"),
+    ],
+)
+def test_more_exploration_is_never_less(setup, code):
+    (finding,) = summarise(history_of(FLAT, noise=0, setup=setup)).findings
+    assert str(finding.change).endswith(f"(..., {code})")
+
+
+def test_a_loaded_model_keeps_its_weights():
+    setup = PPO | {"algorithm": "MaskablePPO", "learning_rate": "0.1"}
+    history = history_of(RISE_AND_FALL, setup=setup, was_pretrained=True, was_loaded=True)
+    change = summarise(history).findings[0].change
+    assert str(change) == "model = MaskablePPO.load(..., learning_rate=0.0003)"
+
+
+def test_a_vecnormalize_that_is_there_is_replaced():
+    history = history_of(RISE, {"input_size": 1e5}, setup=PPO | {"normalised": "True"})
+    names = {"vec_env": VecNormalize(make_vec_env(Noise), norm_obs=False, norm_reward=False)}
+    exec(str(summarise(history).findings[0].change), names)
+    assert np.abs(names["vec_env"].reset()).max() < 0.1
+    assert not names["vec_env"].norm_reward
 
 
 def test_no_setting_is_blamed_beside_bad_data():

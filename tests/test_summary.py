@@ -237,3 +237,11 @@ def test_the_pasted_change_runs_and_removes_the_finding(fault):
     mended = summary(str(sick.findings[0].change))
     assert mended.info.timestep == 2_400
     assert mended.cause != sick.cause
+
+
+def test_stop_on_also_stops_training_in_pieces():
+    env = Spoiled(rise_and_fall, gymnasium.make("Acrobot-v1", max_episode_steps=10))
+    model, callback = small(env=env), InterferenceCallback(window=40, stop_on="collapse")
+    for _ in range(14):
+        model.learn(40, callback=callback, reset_num_timesteps=False)
+    assert str(callback.summary()).count("ended training") == 1

@@ -66,7 +66,8 @@ class Setup:
         vec_env = make_vec_env(self.env, self.n_envs, seed=seed, wrapper_class=wrapped)
         arguments: dict[str, dict[str, Any]] = {"model": {}, "learn": {}}
         code = "\n".join(line for line in lines if not line.startswith("env = "))
-        code = code.replace(f"model = {self.algorithm}(..., ", "arguments['model'].update(")
+        maker = self.algorithm + ".load" * self.loaded
+        code = code.replace(f"model = {maker}(..., ", "arguments['model'].update(")
         names = _run(
             code.replace("model.learn(..., ", "arguments['learn'].update("),
             arguments=arguments,

@@ -8,10 +8,11 @@ import numpy as np
 from benchmarks import tables
 from benchmarks.findings import truth, warning
 from benchmarks.findings.scoring import FOLDER, SICK, Judged, folder_of, greedy_returns, judged
-from benchmarks.findings.setups import FULL_LENGTH, HELD_OUT, TUNING
+from benchmarks.findings.setups import FULL_LENGTH, HELD_OUT, SETUPS, TUNING
 from benchmarks.parallel import on_all_cores
 
 SEEDS = (0, 1, 2)
+CLEAR_GAIN = 0.05
 
 
 def run(_workloads: list[str], _scale: float) -> None:
@@ -48,7 +49,7 @@ def _share(flags: Sequence[bool]) -> str:
 
 
 def _counts(title: str, runs: Sequence[Judged]) -> None:
-    columns = "Truth", "Runs", "With a finding", "Right cause", "With a finding, given evaluations"
+    columns = "Truth", "Runs", "A finding", "Falls as falls", "Right cause", "Given evaluations"
     tables.header(title, *columns)
     for label, outcomes in {
         "sick": SICK,
@@ -58,7 +59,8 @@ def _counts(title: str, runs: Sequence[Judged]) -> None:
         found = [run.is_found if run.outcome in SICK else run.has_alarmed for run in chosen]
         right = [run.has_right_cause for run in chosen if run.outcome in SICK]
         helped = [run.is_found_with_evaluations for run in chosen]
-        tables.row(label, len(chosen), _share(found), _share(right), _share(helped))
+        named = [run.is_named for run in chosen if run.outcome in SICK]
+        tables.row(label, len(chosen), *map(_share, (found, named, right, helped)))
 
 
 def _mistakes(runs: Sequence[Judged]) -> None:
@@ -82,8 +84,12 @@ def _advice(runs: Sequence[Judged]) -> dict[tuple[str, str], list[float]]:
         ]
         for name, change in pairs
     }
-    helps = [np.less(*late[run.name, run.change]) for run in advised]
-    title = f"Following the advice raised the late return for {_share(helps)} of {len(helps)} runs"
+    gains = [np.diff(truth.gains_of(SETUPS[r.name], late[r.name, r.change]))[0] for r in advised]
+    title = (
+        f"Of {sum(run.outcome in SICK for run in runs)} sick runs, {len(advised)} got advice. It "
+        f"raised the late return for {sum(gain > 0 for gain in gains)}, and for "
+        f"{sum(gain > CLEAR_GAIN for gain in gains)} by over {CLEAR_GAIN:.0%} of the task's range"
+    )
     tables.header(title, "Set-up", "Sick seeds", "Change", "Late greedy return")
     for (name, change), (before, after) in late.items():
         count = sum((run.name, run.change) == (name, change) for run in advised)

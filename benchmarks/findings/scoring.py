@@ -35,6 +35,12 @@ class Judged:
         return bool(self.summary.findings)
 
     @property
+    def is_named(self) -> bool:
+        """For a fall, no other finding will do."""
+        is_a_fall = "collapse" in self.kinds or "setback" in self.kinds
+        return is_a_fall if self.outcome == "fall" else self.is_found
+
+    @property
     def is_found_with_evaluations(self) -> bool:
         """In the final summary, if it is given the very evaluations that the truth comes from."""
         history, greedy = (read_record(folder_of(self.name, self.seed), n) for n in _RECORDS)

@@ -149,6 +149,10 @@ def learning_rate(model: Any) -> float:
     return float(min(group["lr"] for group in optimizer.param_groups))
 
 
+def has_updates(model: Any) -> bool:
+    return bool(model._n_updates)
+
+
 def is_pretrained(model: Any) -> bool:
     """Whether it has taken updates, or the layer that acts is not as SB3 makes it."""
     policy = model.policy

@@ -24,6 +24,8 @@ def new_findings(history: History, greedy: History | None, has_ended: bool) -> l
         return []
     new = [finding for finding, keep in zip(story_of(case, symptoms), is_new, strict=True) if keep]
     raised = {f.kind: {"timestep": f.timestep, "evidence": f.evidence} for f in new}
+    if case.fall and new[-1].kind in ("collapse", "setback"):
+        raised[new[-1].kind]["fall"] = case.fall._asdict()
     history.describe(raised=info.raised | raised, diverged=info.diverged or "divergence" in raised)
     return new
 

@@ -53,6 +53,19 @@ class Case:
 
     @cached_property
     def fall(self) -> Fall | None:
+        return self._seen_fall() or self._raised_fall()
+
+    def _raised_fall(self) -> Fall | None:
+        """It stands however small it looks later, and also after `learn()` has counted anew."""
+        raised = self.info.raised.get("collapse") or self.info.raised.get("setback") or {}
+        if "fall" not in raised:
+            return None
+        fall = Fall(**raised["fall"])
+        course = self.training if fall.source == "training" else self.evaluated
+        last = course.last if course.points else fall.last
+        return fall._replace(last=last, is_made_up=last >= fall.made_up_at)
+
+    def _seen_fall(self) -> Fall | None:
         """Of the greedy return, or else of the training return if the greedy one did not hold."""
         greedy, fall = self.evaluated, self.training.fall
         if greedy.fall or not fall or self._explores_more(fall):
@@ -75,7 +88,15 @@ class Case:
     def is_flat(self) -> bool:
         """Whether a policy that began untrained has had its chance, and is no better."""
         has_learned = self.has_risen or self.training.fall or self.evaluated.fall
-        return not (self.was_pretrained or has_learned or self.why_too_short)
+        if "no_learning" in self.info.raised:  # In an earlier `learn()`.
+            return not (has_learned or self.fall)
+        return not (self.was_pretrained or has_learned or self.fall or self.why_too_short)
+
+    @property
+    def why_not_judged(self) -> str | None:
+        if self.why_too_short or not self.was_pretrained or self.has_risen or self.fall:
+            return self.why_too_short
+        return "the policy came trained, and its return has held. Only you know if that is good."
 
     @cached_property
     def why_too_short(self) -> str | None:

@@ -5,8 +5,9 @@ The limits on settings lie well outside the ranges that RL Zoo uses on any task.
 
 from collections.abc import Collection
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from interference_monitor.diagnosis import changes
 from interference_monitor.diagnosis.case import Case
 from interference_monitor.diagnosis.changes import Change
 from interference_monitor.diagnosis.symptoms import bad_sizes
@@ -17,9 +18,8 @@ WIDE_CLIP, MANY_EPOCHS = 0.6, 40
 HIGH_ENTROPY_BONUS = 0.2
 FEW_SYNCS, SHORT_LAG = 10, 10
 
-_USUAL_RATE = {"A2C": 7e-4, "PPO": 3e-4, "DQN": 5e-4}
-_NUMPY = "import numpy as np"
-_HAVE_STEADY_FORM = ("A2C", "DQN", "PPO", "SAC", "TD3")
+# By an argument that tells the family: PPO's, the other on-policy ones', and DQN's.
+_USUAL_RATE = {"clip_range": 3e-4, "gae_lambda": 7e-4, "exploration_fraction": 5e-4}
 
 
 class Cause(str, Enum):
@@ -62,38 +62,6 @@ def suspects(case: Case, kinds: Kinds) -> list[Suspect]:
     return found or [_other_task(case) or _no_reward(case, kinds) or _the_algorithm(case, kinds)]
 
 
-def _change(case: Case, *imports: str, **parts: Any) -> Change:
-    return Change(case.algorithm or "", imports, **parts)
-
-
-def _set(case: Case, **arguments: object) -> Change:
-    codes = {name: f"{v:.3g}" if isinstance(v, float) else str(v) for name, v in arguments.items()}
-    return _change(case, arguments=codes)
-
-
-def _steady(case: Case) -> Change | None:
-    """A steady class cannot take over a stock model's weights."""
-    is_stock = case.algorithm in _HAVE_STEADY_FORM and "remedies" not in case.info.setup
-    if not is_stock or case.was_pretrained:
-        return None
-    return _change(case, f"from interference_sb3.steady import {case.algorithm}")
-
-
-def _normalised(case: Case, parts: Collection[str] = ("inputs", "rewards")) -> Change:
-    keys = case.info.setup.get("normalisable")
-    switches = {"norm_obs": "inputs" in parts and keys != "[]", "norm_reward": "rewards" in parts}
-    if case.info.setup.get("normalised") == "True":
-        return _change(case, lines=tuple(f"vec_env.{n} = True" for n, on in switches.items() if on))
-    options = [f"{name}=False" for name, on in switches.items() if not on]
-    if switches["norm_obs"] and keys:
-        options.append(f"norm_obs_keys={keys}")
-    if switches["norm_reward"] and abs((gamma := case.setting("gamma")) - 0.99) > 1e-9:
-        options.append(f"gamma={gamma:g}")
-    source = "from stable_baselines3.common.vec_env import VecNormalize"
-    line = f"vec_env = VecNormalize({', '.join(['vec_env', *options])})"
-    return _change(case, source, lines=(line,))
-
-
 def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
     if "bad_data" not in kinds:
         return None
@@ -111,7 +79,9 @@ def _bad_data(case: Case, kinds: Kinds) -> Suspect | None:
         "One such number spreads to all weights.",
         "Mend the environment; `VecCheckNan(vec_env, raise_exception=True)` stops at that step. "
         "Until then, replace such numbers.",
-        _change(case, "import gymnasium as gym", _NUMPY, lines=(f"env = gym.wrappers.{wrapper}",)),
+        changes.code(
+            case, "import gymnasium as gym", changes.NUMPY, lines=(f"env = gym.wrappers.{wrapper}",)
+        ),
     )
 
 
@@ -121,7 +91,9 @@ def _bad_scale(case: Case, kinds: Kinds) -> Suspect | None:
     reason = "Initial weights, learning rates and entropy bonuses all assume numbers of about 1."
     parts = bad_sizes(case)
     advice = f"Normalise the {' and '.join(parts)} with VecNormalize."
-    return Suspect(Cause.BAD_SCALE, reason, advice, _normalised(case, parts))
+    if case.was_pretrained and "inputs" in parts:
+        advice += " The model must then be trained anew."
+    return Suspect(Cause.BAD_SCALE, reason, advice, changes.normalised(case, parts))
 
 
 def _started_over(case: Case, kinds: Kinds) -> Suspect | None:
@@ -134,7 +106,7 @@ def _started_over(case: Case, kinds: Kinds) -> Suspect | None:
         "A saved model holds neither VecNormalize's statistics nor a replay buffer, and learn() "
         "starts every schedule again unless it is told not to.",
         "Load all that you saved with the model, and go on where it stopped.",
-        _change(
+        changes.code(
             case,
             lines=(loading,) * ("new_statistics" in seen),
             learn={"reset_num_timesteps": "False"} if "before" in seen else {},
@@ -143,7 +115,8 @@ def _started_over(case: Case, kinds: Kinds) -> Suspect | None:
 
 
 def _rate(case: Case, _: Kinds) -> Suspect | None:
-    rate, usual = case.learning_rate, _USUAL_RATE.get(case.algorithm or "", 1e-3)
+    rate = case.learning_rate
+    usual = next((usual for key, usual in _USUAL_RATE.items() if key in case.info.setup), 1e-3)
     # Plain gradient descent takes far higher rates than Adam, and a resumed schedule may be ending.
     is_high = rate > HIGH_RATE and "SGD" not in case.info.setup.get("optimizer_class", "")
     if not (is_high or (rate < LOW_RATE and not case.was_pretrained)):
@@ -152,7 +125,7 @@ def _rate(case: Case, _: Kinds) -> Suspect | None:
         Cause.HIGH_RATE if is_high else Cause.LOW_RATE,
         f"The learning rate is {rate:.2g}, where about {usual:g} is usual.",
         f"{'Lower' if is_high else 'Raise'} the learning rate.",
-        _set(case, learning_rate=usual),
+        changes.arguments(case, learning_rate=usual),
     )
 
 
@@ -165,7 +138,9 @@ def _loose_updates(case: Case, _: Kinds) -> Suspect | None:
         Cause.LOOSE_UPDATES,
         f"With {setting}, one rollout can move the policy far from the one that collected it.",
         "Keep each update smaller.",
-        _set(case, clip_range=0.2) if clip > WIDE_CLIP else _set(case, n_epochs=10),
+        changes.arguments(case, clip_range=0.2)
+        if clip > WIDE_CLIP
+        else changes.arguments(case, n_epochs=10),
     )
 
 
@@ -180,14 +155,14 @@ def _target(case: Case, kinds: Kinds) -> Suspect | None:
             "Values look one step further ahead with each copy to the target network, and this run "
             f"made only {info.timestep // interval:.0f}, one every {interval:,.0f} timesteps.",
             "Update the target network more often.",
-            _set(case, target_update_interval=min(250, int(interval) // 4))
-            | (_steady(case) or _set(case)),
+            changes.arguments(case, target_update_interval=min(250, int(interval) // 4))
+            | changes.steady(case),
         )
     if not lag < SHORT_LAG or case.algorithm == "CrossQ":  # which has no target network
         return None
-    slower = _set(case, tau=0.005)
+    slower = changes.arguments(case, tau=0.005)
     if is_dqn and tau == 1:
-        slower = _set(case, target_update_interval=max(250, 50 * steps_per_update))
+        slower = changes.arguments(case, target_update_interval=max(250, 50 * steps_per_update))
     return Suspect(
         Cause.FAST_TARGET,
         f"The target network catches up within {lag:.0f} update{'s' * (lag >= 1.5)}, so Q chases "
@@ -201,7 +176,7 @@ def _short_horizon(case: Case, _: Kinds) -> Suspect | None:
     if not (gamma := case.setting("gamma")) < LOW_GAMMA:
         return None
     reason = f"With `gamma={gamma:g}`, rewards count for only about {1 / (1 - gamma):.1f} steps."
-    return Suspect(Cause.SHORT_HORIZON, reason, "Raise gamma.", _set(case, gamma=0.99))
+    return Suspect(Cause.SHORT_HORIZON, reason, "Raise gamma.", changes.arguments(case, gamma=0.99))
 
 
 def _too_random(case: Case, _: Kinds) -> Suspect | None:
@@ -213,7 +188,7 @@ def _too_random(case: Case, _: Kinds) -> Suspect | None:
         Cause.TOO_RANDOM,
         f"With `ent_coef={bonus:g}`, acting at random pays more than the rewards do.",
         "Lower the entropy bonus.",
-        _set(case, ent_coef='"auto"' if is_sac else 0.0),
+        changes.arguments(case, ent_coef='"auto"' if is_sac else 0.0),
     )
 
 
@@ -228,7 +203,7 @@ def _other_task(case: Case) -> Suspect | None:
         Cause.OTHER_TASK,
         "The training return rose meanwhile, so training seems to be on another task.",
         "Rehearse the evaluated task, on the `callback.transitions` from when it was trained.",
-        _change(
+        changes.code(
             case,
             "from interference_sb3 import RehearsalCallback",
             learn={"callback": "[callback, RehearsalCallback(old_transitions)]"},
@@ -240,29 +215,10 @@ def _no_reward(case: Case, kinds: Kinds) -> Suspect | None:
     is_constant = "no_learning" in kinds and case.training.points and case.training.is_constant
     if case.fall or case.was_pretrained or not (is_constant or "stuck_policy" in kinds):
         return None
-    setup = case.info.setup
-    if "exploration_fraction" in setup:
-        change = _set(case, exploration_fraction=0.5) | (_steady(case) or _set(case))
-    elif "policy_delay" in setup and "ent_coef" not in setup:
-        noise = "OrnsteinUhlenbeckActionNoise"
-        change = _change(
-            case,
-            _NUMPY,
-            f"from stable_baselines3.common.noise import {noise}",
-            lines=("zeros = np.zeros(vec_env.action_space.shape)",),
-            arguments={"action_noise": f"{noise}(zeros, zeros + 0.5)"},
-        )
-    elif case.algorithm == "TRPO":  # It has no entropy bonus.
-        change = _normalised(case)
-    elif "tau" in setup:
-        change = _set(case, use_sde=True)
-    else:
-        bolder = (
-            _set(case, use_sde=True) if case.has_continuous_actions else _set(case, ent_coef=0.01)
-        )
-        change = bolder | _normalised(case) | (_steady(case) or _set(case))
     reason = "The agent does not seem to have found anything better to do."
-    return Suspect(Cause.NO_REWARD, reason, "Explore more widely.", change)
+    if change := changes.bolder(case):
+        return Suspect(Cause.NO_REWARD, reason, "Explore more widely.", change)
+    return Suspect(Cause.NO_REWARD, reason, "Train for longer.", changes.longer(case))
 
 
 def _the_algorithm(case: Case, kinds: Kinds) -> Suspect:
@@ -284,16 +240,19 @@ def _the_algorithm(case: Case, kinds: Kinds) -> Suspect:
         )
     else:
         cause, reason = Cause.SLOW_START, "No setting stands out, so the run may just be too short."
-    if steady := _steady(case):
+    if steady := changes.steady(case):
         advice = (
             f"Change the import to our steady {case.algorithm}, which takes the same arguments."
         )
         return Suspect(cause, reason, advice, steady)
     if cause is Cause.SLOW_START:
-        longer = _change(case, learn={"total_timesteps": f"{3 * case.info.timestep:_}"})
-        return Suspect(cause, reason, "Train for longer.", longer)
+        return Suspect(cause, reason, "Train for longer.", changes.longer(case))
     rate = case.learning_rate / (10 if case.was_pretrained else 3)
-    lower = _set(case, learning_rate=float(f"{rate:.1g}")) if rate > 0 else _set(case)
+    lower = (
+        changes.arguments(case, learning_rate=float(f"{rate:.1g}"))
+        if rate > 0
+        else changes.arguments(case)
+    )
     return Suspect(cause, reason, "Lower the learning rate.", lower)
 
 

@@ -52,6 +52,8 @@ class Fall(NamedTuple):
     """The standard error of the difference, if nothing had changed."""
     since: int
     last: float
+    made_up_at: float
+    """The return from which it counts as made up."""
     is_made_up: bool
 
 
@@ -105,6 +107,11 @@ class Course:
         usual = (self.means == np.median(self.means)) & (self.deviations == 0)
         return bool(self.counts[usual].sum() >= 0.95 * self.episodes)
 
+    @property
+    def last(self) -> float:
+        width = 2 if self.source == "training" and self.points > 4 else 1
+        return float(self._sliding(width).mean[-1])
+
     @cached_property
     def ends(self) -> Stretches:
         """The first and the last fifth."""
@@ -134,8 +141,7 @@ class Course:
         gain, is_real = self._gains(peaks, lows)
         depth, error = peaks.mean - lows.mean, np.hypot(peaks.error, lows.error)
         is_real &= depth > FALL_OVER_ERROR * self._chance(peaks, lows)
-        last = self._sliding(2 if self.source == "training" and self.points > 4 else 1).mean[-1]
-        made_up_at = peaks.mean - STILL_LOST_SHARE * gain
+        last, made_up_at = self.last, peaks.mean - STILL_LOST_SHARE * gain
         # The best and the worst of many stretches are each a little lucky.
         lasts = is_real & (last < made_up_at) & (depth - error >= COLLAPSE_SHARE * gain)
         lasts &= peaks.stop == peaks.stop[lasts].max(initial=0)
@@ -158,7 +164,8 @@ class Course:
             (int(peak.episodes), int(low.episodes)),
             float(self._chance(peak, low)),
             int(self.timesteps[max(began, peak.stop)]),
-            float(last),
+            last,
+            float(made_up_at[worst]),
             not lasts.any(),
         )
 

@@ -57,5 +57,5 @@ def story_of(case: Case, symptoms: list[Symptom]) -> list[Finding]:
     causes, reasons, advice, changes = zip(*found, strict=True)
     change = reduce(operator.or_, changes)
     shared = " ".join(advice), " ".join(reasons), causes[0]
-    to_paste = change if case.algorithm and str(change) else None
+    to_paste = change if case.algorithm and change else None
     return [Finding(s.kind, s.timestep, s.evidence, *shared, to_paste) for s in symptoms]

@@ -57,7 +57,7 @@ class Summary:
     """One story: each may follow from those before it."""
     has_continuous_actions: bool = False
     too_short: str | None = None
-    """Why the returns cannot be judged yet."""
+    """Why the returns cannot be judged."""
     fixed_errors: tuple[float, float] | None = None
     """The squared TD error on the `eval_set`, before the first update and at last."""
 
@@ -179,7 +179,8 @@ class Summary:
         if self.interference is not None and self.worst is not None:
             figures = (
                 f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
-                f"transitions on average, {self.interference:.3g} in the worst stretches"
+                f"transitions on average (improvements count as 0), {self.interference:.3g} in the "
+                "worst stretches"
             )
             worst = f", {self.worst[0]:.3g} at most (timestep {self.worst[1]:,})"
             yield "Interference", figures + (worst if self.worst[0] else "")
@@ -259,7 +260,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         policy_churn=float(last_fifth(churn).mean()) if len(churn) else None,
         findings=story_of(case, symptoms_of(case)),
         has_continuous_actions=case.has_continuous_actions,
-        too_short=case.why_too_short,
+        too_short=case.why_not_judged,
         fixed_errors=_fixed_errors(windows),
     )
 

@@ -37,7 +37,7 @@ class Symptom(NamedTuple):
 
 def symptoms_of(case: Case) -> list[Symptom]:
     """In the order in which one leads to another."""
-    outcome = _fall(case) or _no_learning(case) or _earlier_fall(case)
+    outcome = _fall(case) or _no_learning(case)
     inner = [_divergence(case) or _runaway_entropy(case), _dying_units(case), _stuck_policy(case)]
     given = [_bad_data(case), _bad_scale(case, bool(outcome) or any(inner)), _started_over(case)]
     if not any(given + inner):
@@ -226,18 +226,11 @@ def _fall(case: Case) -> Symptom | None:
     return Symptom("collapse", fall.since, evidence + now, may_pass=True)
 
 
-def _earlier_fall(case: Case) -> Symptom | None:
-    """One that was raised stands, however small it looks beside what came later."""
-    raised = case.info.raised.get("setback") or case.info.raised.get("collapse")
-    if not (raised and case.training.points and raised["timestep"] >= case.training.timesteps[0]):
-        return None
-    fall = raised["evidence"].partition(" It ")[0]
-    return Symptom("setback", raised["timestep"], f"{fall} It has come back since.")
-
-
 def _no_learning(case: Case) -> Symptom | None:
     if not case.is_flat:
         return None
+    if case.why_too_short:  # So it is one from an earlier `learn()`.
+        return Symptom("no_learning", 0, case.info.raised["no_learning"]["evidence"])
     course = case.training if case.training.points >= 3 else case.evaluated
     (first, last), error = course.ends.mean, float(np.hypot(*course.ends.error))
     evidence = (

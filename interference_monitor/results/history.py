@@ -47,6 +47,8 @@ class RunInfo:
     """The findings that were raised during training, by kind, with `timestep` and `evidence`."""
     was_pretrained: bool | None = None
     """Whether the policy had been trained before timestep 0. None if that is not known."""
+    was_loaded: bool = False
+    """Whether the model had taken updates before this monitor first saw it."""
     monitor_seconds: float = 0.0
     total_seconds: float = 0.0
 

@@ -73,6 +73,8 @@ class Attachment:
         self._feed.start()
         watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
+        if is_first:
+            self._run.history.describe(was_loaded=internals.has_updates(model))
         if not model.num_timesteps:
             self._run.history.describe(was_pretrained=internals.is_pretrained(model))
         folder, writer = internals.log_destination(model)

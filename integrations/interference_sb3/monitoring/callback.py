@@ -194,9 +194,10 @@ class InterferenceCallback(BaseCallback):
         return -self.num_timesteps % self._run.windows.width // self.model.n_envs
 
     def _must_stop(self) -> bool:
-        """A finding from an earlier `learn()` does not count, so that a stopped run can go on."""
+        """Each kind stops a run only once, so that a stopped run can go on."""
         history = self._run.history
-        if kinds := self._stop_on & (history.info.raised.keys() - self._raised_before):
+        if kinds := self._stop_on & (history.info.raised.keys() - self._run.has_stopped_for):
+            self._run.has_stopped_for |= kinds
             history.note(
                 f"`stop_on` ended training at timestep {self.num_timesteps:,}, for {min(kinds)}."
             )
@@ -223,7 +224,6 @@ class InterferenceCallback(BaseCallback):
         run, bookmark = self._run, self._bookmark
         if self._model_of_run is None or self._model_of_run() is not model:
             run, bookmark = Run(self._settings_for(model)), Bookmark()
-        self._raised_before = set(run.history.info.raised)
         self._attachment = Attachment(model, run, bookmark, is_offline)
         self._watch = self._attachment.watch
         self._run, self._bookmark, self._model_of_run = run, bookmark, weakref.ref(model)
