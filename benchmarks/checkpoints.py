@@ -11,14 +11,13 @@ import numpy as np
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 
 from benchmarks.findings import truth
+from benchmarks.findings.report import SEEDS
 from benchmarks.findings.scoring import SICK, Judged, folder_of, judged
-from benchmarks.findings.setups import SETUPS
+from benchmarks.findings.setups import HELD_OUT, SETUPS, TUNING
 from benchmarks.findings.tasks import TASKS
 from benchmarks.parallel import on_all_cores
 from benchmarks.tables import header, row
 from interference_sb3 import inspect_checkpoints
-
-SEEDS = (0, 1)
 
 
 class Compared(NamedTuple):
@@ -52,7 +51,7 @@ def compared(case: tuple[str, int]) -> Compared | None:
 
 
 def agreement(_workloads: list[str], _scale: float) -> None:
-    cases = [(name, seed) for name in SETUPS for seed in SEEDS]
+    cases = [(name, seed) for name in TUNING | HELD_OUT for seed in SEEDS]
     show([result for result in on_all_cores(compared, cases) if result])
 
 
