@@ -16,7 +16,15 @@ from sb3_contrib import ARS, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
 
 import interference_sb3
 from environments import Noise
@@ -124,8 +132,13 @@ def test_a_model_that_is_no_better_than_chance_has_its_setting_blamed():
 
 
 def test_a_fall_between_checkpoints_is_a_collapse():
-    pole_model(1, 10_000).save("best")
-    pole_model(-1, 20_000).save("final")
+    model = pole_model(1, 10_000)
+    model.save("best")
+    model.learn(16, reset_num_timesteps=False).policy.load_state_dict(
+        pole_model(-1).policy.state_dict()
+    )
+    model.num_timesteps = 20_000
+    model.save("final")
     inspection = inspect_checkpoints(["final", "best"], short_pole, progress=False)
     [[best, final]] = inspection.runs
     assert (kinds(best.summary), kinds(final.summary)[-1]) == ([], "collapse")
@@ -133,12 +146,11 @@ def test_a_fall_between_checkpoints_is_a_collapse():
     assert str(inspection).splitlines()[1].split()[:3] == ["best.zip", "10,000", "100"]
 
 
-def test_checkpoints_of_other_runs_are_kept_apart(tmp_path):
+def test_checkpoints_of_other_runs_are_kept_apart():
     pole_model(1, 10_000).save("one")
     pole_model(-1, 20_000, seed=1).save("other")
-    (tmp_path / "elsewhere").mkdir()
-    pole_model(-1, 20_000).save("elsewhere/one")
-    inspection = inspect_checkpoints([".", "elsewhere"], short_pole, progress=False)
+    pole_model(-1, 30_000).save("longer")
+    inspection = inspect_checkpoints(".", short_pole, progress=False)
     assert [len(run) for run in inspection.runs] == [1, 1, 1]
     assert "ollapse" not in str(inspection)
     with pytest.raises(ValueError, match="3 runs"):
@@ -220,6 +232,45 @@ def test_a_checkpoints_own_statistics_and_buffer_are_found():
     assert summary.buffer.name == "rl_model_replay_buffer_128_steps.pkl"
     assert "bad_scale" not in kinds(summary)
     assert "bad_scale" in kinds(inspected(model, env))
+
+
+def test_a_function_with_its_own_vecnormalize_gets_the_saved_statistics():
+    def env():
+        return VecFrameStack(VecNormalize(make_vec_env(lambda: short_pole(1e5), 2)), 2)
+
+    model = small(PPO, env()).learn(64)
+    statistics = model.get_vec_normalize_env()
+    statistics.obs_rms.var /= 1e8
+    statistics.clip_obs = 1e9
+    statistics.save("statistics.pkl")
+    assert "bad_scale" in kinds(inspected(model, env, vecnormalize="statistics"))
+    with pytest.raises(ValueError, match="no statistics yet"):
+        inspected(model, env)
+
+
+@pytest.mark.parametrize("kind", ["function", "vector", "workers", "ready"])
+def test_the_logs_of_training_are_kept(kind, tmp_path):
+    workers = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    make = {
+        "vector": lambda: VecMonitor(DummyVecEnv([short_pole]), "logs/all"),
+        "workers": lambda: make_vec_env(short_pole, monitor_dir="logs", **workers),
+    }.get(kind, lambda: Monitor(short_pole(), "logs/one"))
+    env = make()
+    model = small(A2C, env).learn(128)
+    logs = contents(tmp_path / "logs")
+    assert inspected(model, env if kind == "ready" else make).measured
+    assert contents(tmp_path / "logs") == logs
+    model.learn(128).env.close()
+    assert contents(tmp_path / "logs") != logs
+
+
+def test_action_noise_follows_the_number_of_environments_and_episodes_may_be_left_out():
+    noise = NormalActionNoise(np.zeros(2), np.ones(2))
+    model = small(TD3, make_vec_env(lambda: Noise(continuous=True), 2), action_noise=noise)
+    model.learn(32).save("model", exclude=["ep_info_buffer"])
+    summary = inspect_checkpoints("model", Noise(continuous=True), progress=False).summary
+    assert summary.measured
+    assert "Training had 2 environments" in summary.info.notes[0]
 
 
 def test_a_ready_environment_is_left_as_it_was():
@@ -307,6 +358,10 @@ def test_bad_input_gets_one_line(capsys):
         "ppo.zip --algo nothing": "no module:Class",
         "ppo.zip --env CartPol-v1": "Did you mean: `CartPole`",
         "ppo.zip --env gone:make": "No module named 'gone'",
+        "ppo.zip --env ./task.py:make": "is no module's name",
+        "ppo.zip --env gymnasium:make": "needs no arguments",
+        "ppo.zip --env math:pi": "needs no arguments",
+        "dqn.zip --algo stable_baselines3:PPO": "not saved by a PPO",
         "ppo.zip --env Acrobot-v1": "shape (4,), but the environment has Box of the shape (6,)",
         "ppo.zip --buffer dqn_buffer.pkl": "has no replay buffer",
         "dqn.zip --buffer gone.pkl": "no file gone.pkl",

@@ -256,7 +256,14 @@ def saved_progress(fields: dict[str, Any]) -> tuple[int, float]:
 
 def kept_raw_observation(fields: dict[str, Any]) -> bool | None:
     """A saved on-policy model has one only behind `VecNormalize`. None if it never took a step."""
-    return None if fields["_last_obs"] is None else fields["_last_original_obs"] is not None
+    if fields.get("_last_obs") is None or "_last_original_obs" not in fields:
+        return None
+    return fields["_last_original_obs"] is not None
+
+
+def was_resumed(fields: dict[str, Any]) -> bool:
+    """Whether a saved model's last `learn()` went on from an earlier timestep."""
+    return bool(fields.get("_num_timesteps_at_start"))
 
 
 def last_observations(fields: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from interference_sb3.greedy.rollouts import takes_masks
 from interference_sb3.inspection import trial
 from interference_sb3.inspection.files import PathLike, find_files
 from interference_sb3.inspection.judgement import Evidence, judge
+from interference_sb3.inspection.monitors import without_monitor_files
 from interference_sb3.inspection.results import Checkpoint, Inspection
 from interference_sb3.inspection.saved import Saved
 from interference_sb3.inspection.tasks import Task
@@ -51,7 +52,7 @@ def inspect_checkpoints(
     seed = whole_number("seed", seed, 0, 2**31)
     is_several = isinstance(paths, Sequence) and not isinstance(paths, str)
     given: Any = paths if is_several else [paths]
-    with private_rngs(torch.device("cpu"), seed):
+    with private_rngs(torch.device("cpu"), seed), without_monitor_files():
         saved = [Saved(files, algorithm) for files in find_files(given, buffer, vecnormalize)]
         saved.sort(key=lambda one: (one.timestep, one.updates))
         tasks = [Task(one, env) for one in saved]

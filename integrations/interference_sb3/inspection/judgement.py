@@ -10,6 +10,7 @@ from interference_monitor.diagnosis import Cause, Finding, summarise
 from interference_sb3.inspection.files import reading
 from interference_sb3.inspection.results import CheckpointFinding, CheckpointSummary
 from interference_sb3.inspection.saved import Saved
+from interference_sb3.internals import was_resumed
 
 _LAST_EPISODES = 10
 _CAN_END_IN_NAN = (Cause.BAD_DATA, Cause.BAD_SCALE, Cause.HIGH_RATE)
@@ -38,12 +39,12 @@ class Evidence:
         return self.timestep, self.timestep + 0.5
 
     def continues(self, earlier: "Evidence") -> bool:
-        """With the same settings, and from one `learn()` or later in the same folder."""
+        """With the same settings, and from one `learn()` or resumed in the same folder."""
         ours, theirs = self.saved, earlier.saved
         is_neighbour = ours.files.model.resolve().parent == theirs.files.model.resolve().parent
         return self.trial.info.setup == earlier.trial.info.setup and (
-            ours.fields["start_time"] == theirs.fields["start_time"]
-            or (is_neighbour and self.timestep > earlier.timestep)
+            ours.fields.get("start_time") == theirs.fields.get("start_time")
+            or (is_neighbour and self.timestep > earlier.timestep and was_resumed(ours.fields))
         )
 
 
@@ -104,17 +105,17 @@ def _history(run: Sequence[Evidence]) -> History:
 
 def _evaluations(run: Sequence[Evidence]) -> History:
     now = run[-1]
-    parts: dict[float, np.ndarray] = dict(_zoos_evaluations(now.saved))
-    parts |= zip((0, 0.1, 0.2), np.array_split(now.at_random, 3), strict=True)
-    for evidence in run:
-        if evidence.greedy is not None:
-            halves = np.array_split(evidence.greedy, 2)
-            parts |= zip(evidence.moments, halves, strict=True)
+    played: list[tuple[Sequence[float], np.ndarray]] = [((0, 0.1, 0.2), now.at_random)]
+    played += [((timestep,), returns) for timestep, returns in _zoos_evaluations(now.saved)]
+    played += [(e.moments, e.greedy) for e in run if e.greedy is not None]
+    rows: dict[float, dict[str, float]] = {}
+    for moments, returns in played:
+        each = len(returns) / len(moments)  # The points of one evaluation share its episodes.
+        error = returns.std(ddof=1) / each**0.5 if len(returns) > 1 else np.nan
+        rows |= {moment: {"return": returns.mean(), "stderr/return": error} for moment in moments}
     history = History()
-    for timestep, returns in sorted(parts.items()):
-        error = returns.std(ddof=1) / len(returns) ** 0.5 if len(returns) > 1 else np.nan
-        row = {"timestep": timestep, "return": returns.mean(), "stderr/return": error}
-        history.add_evaluation(row)
+    for timestep in sorted(rows):
+        history.add_evaluation({"timestep": timestep} | rows[timestep])
     return history
 
 

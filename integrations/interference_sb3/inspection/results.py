@@ -63,7 +63,7 @@ class CheckpointSummary(Summary):
         assert self.worst is not None
         return (
             f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
-            f"transitions on average, and {self.worst[0]:.3g} at most"
+            f"transitions on average (improvements count as 0), {self.worst[0]:.3g} at most"
         )
 
     def _limits(self) -> str:

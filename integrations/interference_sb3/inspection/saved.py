@@ -10,6 +10,7 @@ import numpy as np
 import stable_baselines3
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.logger import DISABLED, Logger
+from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
@@ -47,6 +48,8 @@ class Saved:
             self.updates, self.progress_left = internals.saved_progress(self.fields)
         self.algorithm: Any = _named(algorithm) if algorithm else _found(path, policy, self.fields)
         self.is_off_policy = issubclass(self.algorithm, OffPolicyAlgorithm)
+        if self.is_off_policy != ("train_freq" in self.fields):
+            raise ValueError(f"{path} was not saved by a {self.algorithm.__name__}.")
         if files.buffer and not self.is_off_policy:
             name = self.algorithm.__name__
             raise ValueError(f"{path} is a {name}, which has no replay buffer. Leave it out.")
@@ -72,6 +75,8 @@ class Saved:
         with reading(self.files.model, f"a {self.algorithm.__name__}"):
             model = self.algorithm.load(self.files.model, env, "cpu", quiet | for_now)
         vars(model).update({name: self.fields[name] for name in for_now})
+        if isinstance(model.action_noise, VectorizedActionNoise):  # `learn` sizes it anew.
+            model.action_noise = model.action_noise.base_noise
         model.set_logger(Logger(None, []))
         model.logger.set_level(DISABLED)
         return model
@@ -97,7 +102,7 @@ class Saved:
     @cached_property
     def episodes(self) -> list[tuple[int, float]]:
         """The last finite returns of training, each with about the timestep at which it ended."""
-        episodes = list(self.fields["ep_info_buffer"] or ())
+        episodes = list(self.fields.get("ep_info_buffer") or ())
         lengths = np.array([episode["l"] for episode in episodes], dtype=int)
         ends = (self.timestep - lengths.sum() + lengths.cumsum()).clip(min=1).tolist()
         returns = (float(episode["r"]) for episode in episodes)
@@ -110,7 +115,9 @@ class Saved:
         parts = [] if seen is None else seen.values() if isinstance(seen, dict) else [seen]
         if not all(np.isfinite(part).all() for part in parts):
             return "observations"
-        return "rewards" if len(self.episodes) < len(self.fields["ep_info_buffer"] or ()) else None
+        return (
+            "rewards" if len(self.episodes) < len(self.fields.get("ep_info_buffer") or ()) else None
+        )
 
     @property
     def can_act_on_nan(self) -> bool:

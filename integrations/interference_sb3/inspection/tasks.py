@@ -1,5 +1,6 @@
 """Builds the environment that a checkpoint was trained on."""
 
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,11 @@ from stable_baselines3.common.vec_env import (
 from interference_sb3.inspection.files import reading
 from interference_sb3.inspection.saved import Saved
 
+_STATISTICS = (
+    *("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon"),
+    *("ret_rms", "norm_reward", "clip_reward", "gamma"),
+)
+
 
 class Task:
     """From the user's `env`, and from RL Zoo's settings where the checkpoint has them."""
@@ -42,7 +48,7 @@ class Task:
                 afterwards.callback(env.close)
             if wrapper := self._zoo.get("vec_env_wrapper"):
                 env = wrapper(env)
-            env = self._normalised(env)
+            env = self._normalised(env, afterwards)
             if frames := self._zoo.get("frame_stack"):
                 env = VecFrameStack(env, frames)
             if normaliser := unwrap_vec_normalize(env):
@@ -56,9 +62,9 @@ class Task:
         """An environment, or a function that builds one."""
         if isinstance(env, str):
             try:
-                if function := _function_called(env):
+                if (function := _function_called(env)) is not None:
                     self._zoo = {}  # A function builds the wrappers too.
-                    return function
+                    return _checked_function(function, env)
                 module, _, name = env.rpartition(":")
                 if module:
                     import_module(module)
@@ -94,12 +100,13 @@ class Task:
         others: list[Any] = [] if is_ready else [source] * (copies - 1)
         return DummyVecEnv([lambda: first, *others])
 
-    def _normalised(self, env: VecEnv) -> VecEnv:
+    def _normalised(self, env: VecEnv, afterwards: ExitStack) -> VecEnv:
+        """A `VecNormalize` of the user's own keeps its place, and takes the file's statistics."""
         saved, path = self._saved, self._saved.files.vecnormalize
-        is_wrapped, had_one = unwrap_vec_normalize(env) is not None, saved.had_vecnormalize
+        own, had_one = unwrap_vec_normalize(env), saved.had_vecnormalize
         if self._zoo:
             had_one = bool(self._zoo.get("normalize"))
-        if had_one is not None and had_one != bool(path or is_wrapped):
+        if had_one is not None and had_one != bool(path or own):
             raise ValueError(
                 f"{saved.files.model} was trained with VecNormalize. Give its file with "
                 "--vecnormalize."
@@ -107,23 +114,44 @@ class Task:
                 else f"{saved.files.model} was trained without VecNormalize. Leave that out."
             )
         if path is None:
+            if own and own.ret_rms.count < 1 and saved.timestep:
+                raise ValueError(
+                    "The environment's VecNormalize has no statistics yet. Give those of "
+                    f"{saved.files.model} with --vecnormalize."
+                )
             return env
-        if is_wrapped:
-            raise ValueError(f"The environment has a VecNormalize already, so {path} cannot apply.")
         with reading(path, "this environment's VecNormalize"):
             normaliser = load_from_pkl(path)
             if not isinstance(normaliser, VecNormalize):
                 raise TypeError(f"it holds a {type(normaliser).__name__}")
-            normaliser.set_venv(env)
-        return normaliser
+            normaliser.set_venv(own.venv if own else env)
+        if own is None:
+            return normaliser
+        afterwards.callback(vars(own).update, _settings_of(own))
+        vars(own).update(_settings_of(normaliser))
+        return env
+
+
+def _settings_of(wrapper: VecNormalize) -> dict[str, Any]:
+    return {name: value for name, value in vars(wrapper).items() if name in _STATISTICS}
 
 
 def _function_called(name: str) -> Callable[[], Any] | None:
     """None if `name` is an id, which may also begin with a module."""
     module, _, attribute = name.partition(":")
+    if attribute and (module.endswith(".py") or not all(map(str.isidentifier, module.split(".")))):
+        raise ImportError(f"{module} is no module's name, such as my_env for my_env.py")
     if not (module and attribute.isidentifier() and hasattr(import_module(module), attribute)):
         return None
     function: Callable[[], Any] = pkgutil.resolve_name(name)
+    return function
+
+
+def _checked_function(function: Any, name: str) -> Any:
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise ValueError(f"{name} must be a function that needs no arguments: {error}.") from error
     return function
 
 
