@@ -57,13 +57,18 @@ def agreement(_workloads: list[str], _scale: float) -> None:
 
 def show(results: list[Compared]) -> None:
     columns = "Still sick", "With a finding", "With the same cause", "Healthy", "With a finding"
-    header("Final checkpoints", "Half", *columns)
-    for half, kinds in {"Tuning": [False], "Held out": [True], "Both": [False, True]}.items():
-        part = [r for r in results if SETUPS[r.live.name].held_out in kinds]
+    header("Final checkpoints", "Runs", *columns)
+    parts = {
+        "Tuning half": [r for r in results if not SETUPS[r.live.name].held_out],
+        "Held-out half": [r for r in results if SETUPS[r.live.name].held_out],
+        "Both": results,
+        "Both, with no fault built in": [r for r in results if not SETUPS[r.live.name].fault],
+    }
+    for name, part in parts.items():
         sick = [r for r in part if r.live.outcome != "healthy"]
         healthy = [r for r in part if r.live.outcome == "healthy"]
         found, same = _share([r.cause for r in sick]), _share([r.agrees for r in sick])
-        row(half, len(sick), found, same, len(healthy), _share([r.cause for r in healthy]))
+        row(name, len(sick), found, same, len(healthy), _share([r.cause for r in healthy]))
     header("Disagreements", "Set-up", "Seed", "Truth", "Live", "inspect")
     for result in results:
         live = result.live
