@@ -6,6 +6,8 @@ copyright = "2027, the interference-monitor authors"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 html_theme = "furo"
 html_title = project
+# A summary is 100 characters wide.
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}
 myst_heading_anchors = 3
 
 default_role = "code"  # Docstrings mark code with single backticks.
