@@ -18,8 +18,8 @@ def record():
 
 def inspect():
     model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [8]})
-    model.save("best_model")
-    model.learn(200).save("final")
+    model.learn(200).save("best_model")
+    model.learn(100, reset_num_timesteps=False).save("final")
 
 
 def other_libraries():
