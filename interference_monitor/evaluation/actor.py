@@ -60,7 +60,7 @@ class ActorSignals:
         steps, state = self._steps_and_end(updates)
         earlier, self._last_state = self._last_state, state.clone()
         seen = _HeadInputs()
-        actions = self._actions(state, batches, seen if self._learner.actor else None)
+        actions = self._actions(state, batches, None if self._learner.actor is None else seen)
         if actions is None or not actions.isfinite().all():
             return {}
         weights = torch.cat([weights for _, weights in batches])

@@ -90,7 +90,7 @@ def compare_with_truth(
     figures: dict[str, Any] = {}
     for name, changes in (
         ("td", monitor.history.updates["accuracy_change"]),
-        ("alignment", monitor.history.windows["first_order_change"]),
+        ("alignment", monitor.history.since(0).windows["first_order_change"]),
     ):
         figures[f"{name}/rank_correlation"] = _correlation(changes, true)
         figures[f"{name}/same_sign"] = np.mean((changes > 0) == (true > 0))
