@@ -78,12 +78,17 @@ def _truly_falls(rows: pd.DataFrame, name: str) -> bool:
 def _controls(rows: pd.DataFrame, forgetful: list[str]) -> None:
     columns = "A third of the rate", "Linear decay", "Steady", "Best checkpoint", "Steady's last"
     tables.header("Controls", "Pair", *columns)
+    shares = []
     for name in forgetful:
-        stock, ours = _arms(rows, name, "stock", "steady")
-        decays = callable(PAIRS[name].settings["learning_rate"])  # Then stock is that arm.
+        pair = PAIRS[name]
+        decays = callable(pair.settings["learning_rate"])  # Then stock is that arm.
         arms = _arms(rows, name, "third-rate", "stock" if decays else "linear-decay", "steady")
-        fresh = _mean(stock.checkpoint_return), _mean(ours.final_return)
-        tables.row(_label(name), *(_mean(arm["return"]) for arm in arms), *fresh)
+        stock, ours = _arms(rows, name, "stock", "steady")
+        cells = [*(arm["return"] for arm in arms), stock.checkpoint_return, ours.final_return]
+        tables.row(_label(name), *map(_mean, cells))
+        low, top = _random_return(pair.env), _best_return(rows, pair.env)
+        shares.append([(cell.mean() - low) / (top - low) for cell in cells])
+    tables.row("Mean share of the task's range", *(f"{x:.0%}" for x in np.mean(shares, axis=0)))
 
 
 def _ablation(rows: pd.DataFrame) -> None:
