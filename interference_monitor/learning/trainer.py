@@ -105,8 +105,11 @@ class Trainer:
         return torch.zeros_like(q).scatter_(1, actions, self.slope(errors) / len(q)), errors
 
     def loss(self, errors: torch.Tensor) -> float:
+        if not self.huber:
+            length = torch.linalg.vector_norm(errors).item()
+            return length * length / (2 * len(errors))
         values = errors.numpy(force=True).ravel()
-        slopes = values.clip(-1, 1) if self.huber else values
+        slopes = values.clip(-1, 1)
         with np.errstate(all="ignore"):
             return float(slopes @ (values - slopes / 2)) / len(values)
 

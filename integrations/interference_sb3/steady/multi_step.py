@@ -75,11 +75,16 @@ def _mark_jumps_to(buffer: ReplayBuffer, slot: int) -> None:
         buffer.timeouts[slot - 1, differs & (buffer.dones[slot - 1] == 0)] = 1
 
 
+def _rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Counted through slots and environments. `take` is quicker than indexing by both."""
+    return array.reshape(-1, *array.shape[2:]).take(rows, axis=0)
+
+
 def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> ReplayBufferSamples:
     """What SB3's `NStepReplayBuffer` gives, in half its time."""
     size = buffer.buffer_size
     first = np.random.randint(0, buffer.size(), size=batch_size)
-    envs = np.random.randint(0, buffer.n_envs, size=batch_size)
+    envs = np.random.randint(0, buffer.n_envs, size=batch_size) if buffer.n_envs > 1 else 0
     slots = (first + _AHEAD) % size
     rows = slots * buffer.n_envs + envs
     is_open = buffer.dones.take(rows) + buffer.timeouts.take(rows) == 0
@@ -87,12 +92,12 @@ def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> Repl
     further, powers = goes_on.sum(axis=0), gamma**_EXPONENTS
     rewards = buffer._normalize_reward(buffer.rewards.take(rows), env) * powers[:-1, None]
     rewards[1:] *= goes_on
-    last = (first + further) % size, envs
+    start, last = rows[0], (first + further) % size * buffer.n_envs + envs
     columns = (
-        buffer._normalize_obs(buffer.observations[first, envs], env),
-        buffer.actions[first, envs],
-        buffer._normalize_obs(buffer.next_observations[last], env),
-        (buffer.dones[last] * (1 - buffer.timeouts[last]))[:, None],
+        buffer._normalize_obs(_rows(buffer.observations, start), env),
+        _rows(buffer.actions, start),
+        buffer._normalize_obs(_rows(buffer.next_observations, last), env),
+        (buffer.dones.take(last) * (1 - buffer.timeouts.take(last)))[:, None],
         rewards.sum(axis=0)[:, None],
         powers[further + 1, None],
     )
