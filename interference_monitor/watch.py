@@ -75,7 +75,8 @@ class Watch:
         if self.is_closed:
             return None
         began, progress = perf_counter(), self._progress
-        progress.training_seconds += began - self._left_at
+        if progress.monitor_seconds:  # Before our first call, training has not begun.
+            progress.training_seconds += began - self._left_at
         try:
             return action(*args)
         except Exception as error:

@@ -111,3 +111,11 @@ def test_losing_the_folder_does_not_end_training(tmp_path):
     with pytest.warns(RuntimeWarning, match="Writing stopped"):
         model.learn(200, callback=[callback, remove])
     assert callback.summary().measured == 90
+
+
+def test_a_record_has_the_live_runs_times(tmp_path):
+    callback = InterferenceCallback()
+    small(tensorboard_log=tmp_path).learn(100, callback=callback)
+    stored, live = read_record(tmp_path / "DQN_1").info, callback.history.info
+    assert stored.total_seconds == live.total_seconds > live.monitor_seconds > 0
+    assert stored.monitor_seconds == live.monitor_seconds

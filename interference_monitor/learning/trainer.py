@@ -106,7 +106,7 @@ class Trainer:
 
     def loss(self, errors: torch.Tensor) -> float:
         if not self.huber:
-            length = float(torch.linalg.vector_norm(errors))
+            length: float = torch.linalg.vector_norm(errors.detach()).item()
             return length * length / (2 * len(errors))
         values = errors.numpy(force=True).ravel()
         slopes = values.clip(-1, 1)
