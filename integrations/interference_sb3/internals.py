@@ -128,7 +128,7 @@ def new_episodes(model: Any, last_seen: Any) -> list[dict[str, Any]]:
 def what_started_over(model: Any) -> dict[str, Any]:
     """What a trained model has lost as `learn()` begins: its low exploration, or its statistics."""
     lost: dict[str, Any] = {}
-    if not model._n_updates:
+    if not has_updates(model):
         return lost
     if not model.num_timesteps and hasattr(model, "exploration_rate"):
         before, after = float(model.exploration_rate), float(model.exploration_schedule(1.0))
@@ -155,14 +155,16 @@ def has_updates(model: Any) -> bool:
 
 def is_pretrained(model: Any) -> bool:
     """Whether it has taken updates, or the layer that acts is not as SB3 makes it."""
+    if has_updates(model):
+        return True
     policy = model.policy
     parts = (getattr(policy, name, None) for name in ("action_net", "actor", "q_net"))
     acting = next((part for part in parts if part is not None), policy)
     heads = [
         part for part in getattr(acting, "mu", acting).modules() if isinstance(part, nn.Linear)
     ]
-    if model._n_updates or not heads:
-        return bool(model._n_updates)
+    if not heads:
+        return False
     if getattr(policy, "ortho_init", False):
         return heads[-1].bias is not None and bool(heads[-1].bias.any())
     torchs_limit = 1.001 * heads[-1].in_features ** -0.5

@@ -71,7 +71,8 @@ _COMPANIONS = {
         "its own best. SB3's `rollout/ep_rew_mean` averages 100 episodes, so it shows a fall late.",
     ),
     "policy_churn": described(
-        "The share of states whose greedy action one update changes.",
+        "The share of states whose greedy action one update changes. For continuous actions, how "
+        "far it moves them, as a share of their range.",
         "higher, for a fragile policy. At exactly 0 the policy has stopped moving.",
         "any other run, also on another task.",
     ),

@@ -81,10 +81,7 @@ class Saved:
         model.logger.set_level(DISABLED)
         return model
 
-    def load_buffer(
-        self,
-        model: Any,
-    ) -> None:
+    def load_buffer(self, model: Any) -> None:
         """If there is one."""
         if (path := self.files.buffer) is None:
             return

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from stable_baselines3.common.callbacks import ConvertCallback
@@ -147,16 +148,8 @@ def _without_updates(model: Any) -> Any:
     return _changed(model, train=lambda *_, **__: None)
 
 
-@contextmanager
-def _changed(model: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(model)[name] for name in attributes if name in vars(model)}
-    vars(model).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(model)[name]
-        vars(model).update(before)
+def _changed(model: Any, **attributes: Any) -> Any:
+    return patch.multiple(model, create=True, **attributes)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ def _rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> ReplayBufferSamples:
-    """What SB3's `NStepReplayBuffer` gives, in half its time."""
+    """What SB3's `NStepReplayBuffer` gives, from a plain buffer and in fewer NumPy calls."""
     size = buffer.buffer_size
     first = np.random.randint(0, buffer.size(), size=batch_size)
     envs = np.random.randint(0, buffer.n_envs, size=batch_size) if buffer.n_envs > 1 else 0
