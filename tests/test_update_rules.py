@@ -109,7 +109,7 @@ def test_omls_meta_gradient_equals_finite_differences(huber):
     trainer = Trainer(QFunction(network), sgd, lambda _: batches, huber)
 
     def outer_loss():
-        q, targets = rule.adapted_values(trainer, batches)
+        q, targets = rule._adapted_by_autograd(trainer, batches)
         return trainer.loss(q.gather(1, batches.actions[-BATCH:]) - targets)
 
     weight, slopes = network.q_net[1].weight.data.view(-1), []

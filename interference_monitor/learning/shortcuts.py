@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from interference_monitor.learning import products
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -17,11 +18,10 @@ _LAYER_NORM_EPS = 1e-5
 
 
 class Pass(NamedTuple):
-    """What a forward pass leaves for the backward one."""
+    """What a forward pass through the trunk leaves for the backward one."""
 
-    outputs: torch.Tensor
     inputs: list[torch.Tensor]
-    """Of each layer."""
+    """Of each layer. The last are the head's."""
     norms: list[tuple[Any, ...]]
     """The input of each LayerNorm, its shape, its mean and its inverse deviation."""
 
@@ -29,36 +29,52 @@ class Pass(NamedTuple):
 class ReluNetwork:
     """Linear layers with biases and a ReLU between each two, differentiated by hand.
 
+    Call every method without gradients.
+
     :param normalised: whether each ReLU comes after a LayerNorm without parameters.
     """
 
     def __init__(self, layers: Sequence[nn.Linear], normalised: bool = False) -> None:
-        self._layers = [(layer.weight, layer.bias) for layer in layers]
+        *self._trunk, self._head = [(layer.weight, layer.bias) for layer in layers]
         self._normalised = normalised
 
-    def forward(self, inputs: torch.Tensor) -> Pass:
-        """Call both passes without gradients."""
-        values, norms = [inputs], []
-        for weight, bias in self._layers[:-1]:
-            hidden = raw = functional.linear(values[-1], weight, bias)
+    def forward(self, observations: torch.Tensor) -> Pass:
+        values, norms = [observations.float()], []
+        for weight, bias in self._trunk:
+            hidden = raw = products.linear(values[-1], weight, bias)
             if self._normalised:
                 shape = bias.shape
                 hidden, *moments = torch.native_layer_norm(raw, shape, None, None, _LAYER_NORM_EPS)
                 norms.append((raw, shape, *moments))
             values.append(hidden.relu_())
-        return Pass(functional.linear(values[-1], *self._layers[-1]), values, norms)
+        return Pass(values, norms)
+
+    def outputs(self, forward: Pass) -> torch.Tensor:
+        return products.linear(forward.inputs[-1], *self._head)
 
     def backward(self, forward: Pass, gradient: torch.Tensor) -> None:
-        """Set each parameter's `grad`, given the gradient at the output."""
-        for index in reversed(range(len(self._layers))):
-            (weight, bias), inputs = self._layers[index], forward.inputs[index]
-            weight.grad = gradient.T.mm(inputs) if weight.requires_grad else None
-            bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
-            if index:
-                gradient = _relu_backward(gradient.mm(weight), inputs, 0)
-            if index and self._normalised:
-                norm, only_inputs = forward.norms[index - 1], (True, False, False)
+        """Set each parameter's `grad`, given the gradient at the outputs."""
+        _set_gradients(*self._head, forward.inputs[-1], gradient)
+        self.backward_from_features(forward, products.input_gradient(gradient, self._head[0]))
+
+    def backward_from_features(self, forward: Pass, gradient: torch.Tensor) -> None:
+        """Set the `grad` of the trunk's parameters, given the gradient at the head's input."""
+        for index in reversed(range(len(self._trunk))):
+            weight, bias = self._trunk[index]
+            gradient = _relu_backward(gradient, forward.inputs[index + 1], 0)
+            if self._normalised:
+                norm, only_inputs = forward.norms[index], (True, False, False)
                 gradient = _layer_norm_backward(gradient, *norm, None, None, only_inputs)[0]
+            _set_gradients(weight, bias, forward.inputs[index], gradient)
+            if index:
+                gradient = products.input_gradient(gradient, weight)
+
+
+def _set_gradients(
+    weight: torch.Tensor, bias: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor
+) -> None:
+    weight.grad = products.weight_gradient(gradient, inputs) if weight.requires_grad else None
+    bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> None:

@@ -5,14 +5,16 @@ works on the head in closed form where the network offers its trunk, and through
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from interference_monitor.learning.inner_steps import meta_gradient
 from interference_monitor.learning.trainer import Minibatch, Trainer
 from interference_monitor.settings import whole_number
 
@@ -47,18 +49,28 @@ class ORL:
         batch = trainer.sample(1)
         if moving := _trunk_parameters(trainer):
             targets = batch.targets(trainer.network)
-            q, features = _values_and_features(trainer, batch)
-            if features.requires_grad:
+            trainer.clear_gradients()
+            if trainer.network.trunk is None:
+                self._backward_by_autograd(trainer, batch, targets, moving)
+            else:
+                features, backward = _through_trunk(trainer, batch.observations, moving)
+                weight, bias = _head_weights(trainer)
+                q = functional.linear(features, weight, bias)
                 gradient, _ = trainer.gradient(q, batch.actions, targets)
-                trainer.clear_gradients()
-                if trainer.network.trunk is None:
-                    penalty = self.regularise(torch.zeros_like(features), features.detach())
-                    torch.autograd.backward([q, features], [gradient, penalty], inputs=moving)
-                else:
-                    at_features = gradient @ _head(trainer).weight.detach()
-                    features.backward(self.regularise(at_features, features.detach()))
-                trainer.step()
+                backward(self.regularise(gradient @ weight, features))
+            _step_if_reached(trainer, moving)
         return _step_head(trainer, batch)
+
+    def _backward_by_autograd(
+        self, trainer: Trainer, batch: Minibatch, targets: torch.Tensor, moving: list[nn.Parameter]
+    ) -> None:
+        seen: list[torch.Tensor] = []
+        with _head(trainer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            q, features = trainer.network(batch.observations), seen[-1]
+        if features.requires_grad:
+            gradient, _ = trainer.gradient(q, batch.actions, targets)
+            penalty = self.regularise(torch.zeros_like(features), features.detach())
+            torch.autograd.backward([q, features], [gradient, penalty], inputs=moving)
 
     def regularise(self, gradient: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
         """The gradient at the features, with that of any penalty added."""
@@ -109,41 +121,26 @@ class OML:
         last = batches.part(slice(-len(batches.actions) // self.minibatches, None))
         if moving := _trunk_parameters(trainer):
             trainer.clear_gradients()
-            q, targets = self.adapted_values(trainer, batches)
-            if q.requires_grad:
-                q.backward(trainer.gradient(q, last.actions, targets)[0], inputs=moving)
-                trainer.step()
+            if trainer.network.trunk is None:
+                q, targets = self._adapted_by_autograd(trainer, batches)
+                if q.requires_grad:
+                    q.backward(trainer.gradient(q, last.actions, targets)[0], inputs=moving)
+            else:
+                # The trunk stands still meanwhile, so one pass gives every minibatch's features.
+                features, backward = _through_trunk(trainer, batches.observations, moving)
+                if (bootstrap := batches.bootstrap) is not None:
+                    following = _features(trainer, bootstrap.observations)
+                    bootstrap = bootstrap._replace(observations=following)
+                at_head = batches._replace(observations=features, bootstrap=bootstrap)
+                head = _head_weights(trainer)
+                backward(meta_gradient(trainer, at_head, head, self.inner_steps, self.inner_rate))
+            _step_if_reached(trainer, moving)
         return _step_head(trainer, last)
-
-    def adapted_values(
-        self, trainer: Trainer, batches: Minibatch
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Q and targets on the last minibatch, after SGD on the others, as a function of the trunk.
-
-        The trunk stands still meanwhile, so one pass gives the features of every minibatch.
-        """
-        trunk, head = trainer.network.trunk, _head(trainer)
-        if trunk is None:
-            return self._adapted_by_autograd(trainer, batches)
-        weight, bias = head.weight.detach(), head.bias.detach()
-        size = len(batches.actions) // self.minibatches
-        if (bootstrap := batches.bootstrap) is not None:
-            with torch.no_grad():
-                bootstrap = bootstrap._replace(observations=trunk(bootstrap.observations))
-        at_head = batches._replace(observations=trunk(batches.observations), bootstrap=bootstrap)
-        steps = functional.one_hot(batches.actions[:, 0], len(weight)) * (-self.inner_rate / size)
-        *inner, outer = at_head.split(self.minibatches)
-        for batch, step in zip(inner, steps.split(size), strict=False):
-            values = partial(functional.linear, weight=weight, bias=bias)
-            features = cast(torch.Tensor, batch.observations)
-            descent = trainer.slope(values(features) - batch.targets(values)) * step
-            weight, bias = weight.addmm(descent.T, features), bias + descent.sum(dim=0)
-        values = partial(functional.linear, weight=weight, bias=bias)
-        return values(cast(torch.Tensor, outer.observations)), outer.targets(values)
 
     def _adapted_by_autograd(
         self, trainer: Trainer, batches: Minibatch
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Q and targets on the last minibatch, after SGD on the others."""
         module, of_head = trainer.network.module, set(_head(trainer).parameters())
         named = module.named_parameters()
         head = {name: p.detach().requires_grad_() for name, p in named if p in of_head}
@@ -200,8 +197,9 @@ def _backward(trainer: Trainer, batch: Minibatch) -> torch.Tensor:
     trainer.clear_gradients()
     if network.by_hand is not None and isinstance(batch.observations, torch.Tensor):
         with torch.no_grad():
-            forward = network.by_hand.forward(batch.observations.float())
-            gradient, errors = trainer.gradient(forward.outputs, batch.actions, targets)
+            forward = network.by_hand.forward(batch.observations)
+            q = network.by_hand.outputs(forward)
+            gradient, errors = trainer.gradient(q, batch.actions, targets)
             network.by_hand.backward(forward, gradient)
         return errors
     q = network(batch.observations)
@@ -222,25 +220,52 @@ def _step_head(trainer: Trainer, batch: Minibatch) -> torch.Tensor:
             return errors
         q.backward(gradient, inputs=moving)
     else:
-        with torch.no_grad():
-            features = network.trunk(batch.observations)
-            q = functional.linear(features, head.weight, head.bias)
-            gradient, errors = trainer.gradient(q, batch.actions, targets)
+        features = _features(trainer, batch.observations)
+        q = functional.linear(features, *_head_weights(trainer))
+        gradient, errors = trainer.gradient(q, batch.actions, targets)
         head.weight.grad, head.bias.grad = gradient.T @ features, gradient.sum(dim=0)
     trainer.step()
     return errors
 
 
-def _values_and_features(trainer: Trainer, batch: Minibatch) -> tuple[torch.Tensor, torch.Tensor]:
-    """Q, and the head's input on the way there."""
-    head, trunk = _head(trainer), trainer.network.trunk
-    if trunk is not None:
-        features = trunk(batch.observations)
+def _step_if_reached(trainer: Trainer, moving: list[nn.Parameter]) -> None:
+    """A parameter may be trainable and yet have no part in the features."""
+    if any(parameter.grad is not None for parameter in moving):
+        trainer.step()
+
+
+def _features(trainer: Trainer, observations: Any) -> torch.Tensor:
+    """The head's input, with no gradient. The network must offer its trunk."""
+    trunk, by_hand = trainer.network.trunk, trainer.network.by_hand
+    assert trunk is not None
+    with torch.no_grad():
+        return trunk(observations) if by_hand is None else by_hand.forward(observations).inputs[-1]
+
+
+def _through_trunk(
+    trainer: Trainer, observations: Any, moving: list[nn.Parameter]
+) -> tuple[torch.Tensor, Callable[[torch.Tensor], None]]:
+    """As `_features`, with a function that takes a gradient at them back to `moving`."""
+    trunk, by_hand = trainer.network.trunk, trainer.network.by_hand
+    assert trunk is not None
+    if by_hand is None:
+        features = trunk(observations)
+        if not features.requires_grad:
+            return features, lambda _: None
+        return features.detach(), partial(features.backward, inputs=moving)
+    with torch.no_grad():
+        forward = by_hand.forward(observations)
+
+    def backward(gradient: torch.Tensor) -> None:
         with torch.no_grad():
-            return functional.linear(features, head.weight, head.bias), features
-    seen: list[torch.Tensor] = []
-    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        return trainer.network(batch.observations), seen[-1]
+            by_hand.backward_from_features(forward, gradient)
+
+    return forward.inputs[-1], backward
+
+
+def _head_weights(trainer: Trainer) -> tuple[torch.Tensor, torch.Tensor]:
+    head = _head(trainer)
+    return head.weight.detach(), head.bias.detach()
 
 
 def _head(trainer: Trainer) -> nn.Linear:

@@ -81,6 +81,8 @@ class QFunction:
         )
 
     def __call__(self, observations: Any) -> torch.Tensor:
+        if self.by_hand is not None and not torch.is_grad_enabled():
+            return self.by_hand.outputs(self.by_hand.forward(observations))
         if self.trunk is not None:
             return self._last(self.trunk(observations))
         values: torch.Tensor = self.module(observations)
