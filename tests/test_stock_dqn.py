@@ -9,6 +9,7 @@ import pytest
 import stable_baselines3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 from torch.nn.modules import module as modules
@@ -17,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from interference_sb3 import API, DQN, FQI, ORLPolicy
 from interference_sb3.policies import MlpPolicy
+from interference_sb3.value_based import replay
 from runs import Every, NoisyExtractor, changed, small, weights
 
 BOTH = stable_baselines3.DQN, DQN
@@ -97,6 +99,11 @@ def patch_zero_grad(model):
     model.policy.optimizer.zero_grad = zero_grad
 
 
+def patch_buffer(model):
+    get_samples = model.replay_buffer._get_samples
+    model.replay_buffer._get_samples = lambda slots, env: get_samples(slots // 9, env)
+
+
 def rebuild(model):
     model.policy._build(model.lr_schedule)
     model._create_aliases()
@@ -139,6 +146,7 @@ CHANGES = {
     "new dropout": lambda m: m.q_net.q_net.insert(2, nn.Dropout(0.5)),
     "new weight": replace_weight,
     "tied biases": tie_biases,
+    "patched buffer": patch_buffer,
     "rebuilt policy": rebuild,
     "patched predict": lambda m: setattr(m, "predict", lambda *_, **__: (np.array([1]), None)),
     "patched _predict": lambda m: setattr(m.q_net, "_predict", lambda o, **_: m.q_net(o).argmin(1)),
@@ -244,3 +252,39 @@ def test_a_copy_trains_its_own_weights_as_the_original_would(algorithm, policy, 
     assert changed(before, twin.policy)
     model.set_random_seed(1)
     assert not changed(weights(twin.policy), model.learn(40).policy)
+
+
+@pytest.mark.parametrize(
+    ("task", "count", "wrap"),
+    [("CartPole-v1", 1, None), ("CartPole-v1", 2, VecNormalize), ("FrozenLake-v1", 3, None)],
+)
+def test_a_sample_is_the_buffers_own(task, count, wrap):
+    env = make_vec_env(task, count, env_kwargs={"max_episode_steps": 12})
+    env = wrap(env) if wrap else env
+    model = small(DQN, env, buffer_size=90, gradient_steps=0).learn(150)
+    results = []
+    for sample in (type(model.replay_buffer).sample, replay.sample):
+        np.random.seed(0)
+        drawn = sample(model.replay_buffer, 200, model.get_vec_normalize_env())
+        results.append([*drawn, np.random.rand()])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (50, 4)])
+@pytest.mark.parametrize("algorithm", [DQN, FQI])
+def test_a_greedy_prediction_is_the_stock_one(algorithm, shape):
+    model = small(algorithm, target_update_interval=999, learning_rate=0.05).learn(60)
+    observations = np.random.default_rng(0).normal(size=shape)[..., ::-1]
+    model.policy.set_training_mode(True)
+    ours, _ = model.predict(observations, deterministic=True)
+    assert not model.policy.training
+    with modules.register_module_forward_hook(negate_linear):
+        hooked, _ = model.predict(observations, deterministic=True)
+        model.policy.q_net = model.q_net_target if algorithm is FQI else model.q_net
+        np.testing.assert_array_equal(
+            hooked, model.policy.predict(observations, None, None, True)[0]
+        )
+    stock, _ = model.policy.predict(observations, deterministic=True)
+    np.testing.assert_array_equal(ours, stock, strict=True)
+    with pytest.raises(ValueError, match="Unexpected observation shape"):
+        model.predict(np.zeros((2, 3)), deterministic=True)

@@ -7,18 +7,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+from interference_sb3.value_based import replay
 
 STEPS = 3
 _AHEAD = np.arange(STEPS)[:, None]
 _EXPONENTS = np.arange(STEPS + 1, dtype=np.float32)
-
-
-def is_plain(buffer: Any) -> bool:
-    """Any other buffer has its own idea of a sample, or keeps no next observations."""
-    return type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage
 
 
 class Breaks:
@@ -75,16 +71,10 @@ def _mark_jumps_to(buffer: ReplayBuffer, slot: int) -> None:
         buffer.timeouts[slot - 1, differs & (buffer.dones[slot - 1] == 0)] = 1
 
 
-def _rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Counted through slots and environments. `take` is quicker than indexing by both."""
-    return array.reshape(-1, *array.shape[2:]).take(rows, axis=0)
-
-
 def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> ReplayBufferSamples:
     """What SB3's `NStepReplayBuffer` gives, from a plain buffer and in fewer NumPy calls."""
     size = buffer.buffer_size
-    first = np.random.randint(0, buffer.size(), size=batch_size)
-    envs = np.random.randint(0, buffer.n_envs, size=batch_size) if buffer.n_envs > 1 else 0
+    first, envs = replay.draw(buffer, batch_size)
     slots = (first + _AHEAD) % size
     rows = slots * buffer.n_envs + envs
     is_open = buffer.dones.take(rows) + buffer.timeouts.take(rows) == 0
@@ -92,13 +82,6 @@ def _sample(buffer: Any, gamma: float, batch_size: int, env: Any = None) -> Repl
     further, powers = goes_on.sum(axis=0), gamma**_EXPONENTS
     rewards = buffer._normalize_reward(buffer.rewards.take(rows), env) * powers[:-1, None]
     rewards[1:] *= goes_on
-    start, last = rows[0], (first + further) % size * buffer.n_envs + envs
-    columns = (
-        buffer._normalize_obs(_rows(buffer.observations, start), env),
-        _rows(buffer.actions, start),
-        buffer._normalize_obs(_rows(buffer.next_observations, last), env),
-        (buffer.dones.take(last) * (1 - buffer.timeouts.take(last)))[:, None],
-        rewards.sum(axis=0)[:, None],
-        powers[further + 1, None],
-    )
-    return ReplayBufferSamples(*(torch.from_numpy(part).to(buffer.device) for part in columns))
+    last = (first + further) % size * buffer.n_envs + envs
+    returns, discounts = rewards.sum(axis=0)[:, None], powers[further + 1, None]
+    return replay.gather(buffer, env, rows[0], last, returns, discounts)

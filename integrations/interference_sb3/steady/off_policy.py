@@ -11,7 +11,7 @@ from torch import nn
 from interference_monitor.learning import HeadRate
 from interference_sb3.steady import multi_step
 from interference_sb3.steady.base import Steady
-from interference_sb3.value_based import algorithms
+from interference_sb3.value_based import algorithms, replay
 
 _UPDATES_BETWEEN_SIZES = 100
 
@@ -48,7 +48,7 @@ class OffPolicy(Steady):
     @property
     def _uses_multi_step(self) -> bool:
         is_wanted = "multi_step" in self.remedies and not self._counts_own_steps
-        return is_wanted and multi_step.is_plain(self.replay_buffer)
+        return is_wanted and replay.is_plain(self.replay_buffer)
 
     @property
     def _acted_at_random(self) -> bool:

@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 import stable_baselines3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import NatureCNN
@@ -28,6 +29,7 @@ from torch.utils.hooks import RemovableHandle
 
 from interference_monitor.learning import Bootstrap, Joint, Minibatch, Trainer, UpdateRule
 from interference_sb3 import policies
+from interference_sb3.value_based import replay
 from interference_sb3.value_based.networks import QFunction, initialise_he
 
 _SETTING_THE_MODE = (DQNPolicy.set_training_mode, policies.Policy.set_training_mode)
@@ -106,6 +108,11 @@ class DQN(stable_baselines3.DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's. FQI and API answer with the frozen network, which is their policy."""
+        if deterministic and self._is_vectors(observation) and self._predicts_as_stock():
+            if self.policy.training:
+                self.policy.set_training_mode(False)
+            actions = self._greedy_actions(np.array(observation, ndmin=2))
+            return actions.reshape(np.shape(observation)[:-1]), state  # type: ignore[arg-type]
         if not self.acts_with_frozen:
             return super().predict(observation, state, episode_start, deterministic)
         online = self.policy.q_net
@@ -128,15 +135,29 @@ class DQN(stable_baselines3.DQN):
         if np.random.rand() < self.exploration_rate:
             actions = np.array([self.action_space.sample() for _ in range(n_envs)])
             return actions, actions
+        actions = self._greedy_actions(self._last_obs)
+        self._chose_greedily = True
+        return actions, actions
+
+    def _greedy_actions(self, observations: Any) -> np.ndarray:
         network = self.q_net_target if self.acts_with_frozen else self.q_net
         if not self._acting_q.is_of(network):
             self._link_networks()
         self._set_mode(False)
         with torch.no_grad():
-            values = self._acting_q(obs_as_tensor(self._last_obs, self.device))  # type: ignore[arg-type]
-        actions = values.float().cpu().numpy().argmax(axis=1)
-        self._chose_greedily = True
-        return actions, actions
+            values = self._acting_q(obs_as_tensor(observations, self.device))
+        actions: np.ndarray = values.float().cpu().numpy().argmax(axis=1)
+        return actions
+
+    def _is_vectors(self, observation: Any) -> bool:
+        """Whether it is one vector or several that SB3's checks would pass as they are."""
+        space = self.policy.observation_space
+        return (
+            type(space) is spaces.Box
+            and type(observation) is np.ndarray
+            and observation.ndim in (1, 2)
+            and observation.shape[-1:] == space.shape
+        )
 
     @property
     def _acting_q(self) -> QFunction:
@@ -161,8 +182,7 @@ class DQN(stable_baselines3.DQN):
             setter(training)
 
     def _sample_minibatches(self, size: int, count: int) -> Minibatch:
-        assert self.replay_buffer is not None
-        data = self.replay_buffer.sample(count * size, env=self._vec_normalize_env)
+        data = replay.sample(self.replay_buffer, count * size, self._vec_normalize_env)
         if data.discounts is None:
             discounts = torch.rsub(data.dones, self.gamma, alpha=self.gamma)  # γ − γ × done
         else:
