@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:  # Reading a record does not wait for torch.
+    import torch
 
 TAIL_ONE_IN = 10
 
 
-def accuracy_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def accuracy_change(before: "torch.Tensor", after: "torch.Tensor") -> "torch.Tensor":
     """The rise in the square of each TD error, in float64.
 
     The factored form keeps the sign right when the change is tiny beside the error.
 
+    >>> import torch
     >>> accuracy_change(torch.tensor([2.0, 2.0]), torch.tensor([3.0, 1.0]))
     tensor([ 5., -3.], dtype=torch.float64)
     """

@@ -13,9 +13,10 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.diagnosis.alarms import is_time_to_look, new_findings
+from interference_monitor.diagnosis.divergence import divergence_in
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import HostLogger, Outputs
-from interference_monitor.results.windows import Axis, Window, divergence_in, window_for
+from interference_monitor.results.windows import Axis, Window, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.sampling.schedule import Update

@@ -2,7 +2,7 @@
 
 from interference_monitor.diagnosis.case import Case
 from interference_monitor.diagnosis.findings import Finding, story_of
-from interference_monitor.diagnosis.symptoms import Symptom, symptoms_of
+from interference_monitor.diagnosis.symptoms import Symptom, live_symptoms_of, symptoms_of
 from interference_monitor.results.history import History
 
 WAIT_SHARE = 0.2
@@ -11,15 +11,21 @@ _LOOKS_PER_LENGTH = 20
 
 
 def is_time_to_look(history: History) -> bool:
-    """A look reads every window, so a long run gets one each time that it has grown by 5%."""
+    """A long run gets a look each time that it has grown by 5%."""
     return history.window_count % max(1, history.window_count // _LOOKS_PER_LENGTH) == 0
 
 
 def new_findings(history: History, greedy: History | None, has_ended: bool) -> list[Finding]:
     """Those that have not been raised before. `history` notes that they now are."""
     case, info = Case(history, greedy), history.info
+
+    def is_due(symptom: Symptom) -> bool:
+        return symptom.kind not in info.raised and (has_ended or _is_ripe(symptom, case))
+
+    if not (has_ended or any(map(is_due, live_symptoms_of(case)))):
+        return []
     symptoms = symptoms_of(case)
-    is_new = [s.kind not in info.raised and (has_ended or _is_ripe(s, case)) for s in symptoms]
+    is_new = list(map(is_due, symptoms))
     if not any(is_new):
         return []
     new = [finding for finding, keep in zip(story_of(case, symptoms), is_new, strict=True) if keep]

@@ -67,6 +67,8 @@ class Case:
 
     def _seen_fall(self) -> Fall | None:
         """Of the greedy return, or else of the training return if the greedy one did not hold."""
+        if self.greedy is None and not self.training.fall:
+            return None
         greedy, fall = self.evaluated, self.training.fall
         if greedy.fall or not fall or self._explores_more(fall):
             return greedy.fall

@@ -3,9 +3,11 @@
 Episodes are pooled into points, and stretches of one to a few points are compared.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ RISE_OVER_ERROR = 3.0
 
 _LEAST_EPISODES, _FEW_EPISODES = 4, 10
 _POINTS, _MOST_POINTS, _LONG_POINT = 40, 200, 1_000
+_WIDTHS = 1, 2, 4
 _OPENING_POINTS, _GAIN_OVER_SPREAD = 3, 2.5
 _LEAST_SHARE_OF_BEST, _KEPT_SHARE_OF_A_SPIKE = 0.3, 0.2
 _EPISODES_OF_AN_EVALUATION = 10
@@ -37,8 +40,8 @@ class Stretches(NamedTuple):
     error: np.ndarray
     spread: np.ndarray
 
-    def at(self, index: "np.ndarray | int") -> "Stretches":
-        return Stretches(*(column[index] for column in self))
+    def at(self, index: "np.ndarray | slice | int") -> "Stretches":
+        return Stretches(*[column[index] for column in self])
 
 
 class Fall(NamedTuple):
@@ -78,8 +81,10 @@ class Course:
             steps, means = known(windows, "return")
             counts, was_pretrained = np.ones(len(steps)), _was_pretrained(history, steps)
             return Course("training", steps, counts, means, 0 * counts, was_pretrained)
-        is_latest = steps <= np.minimum.accumulate(steps[::-1])[::-1]
-        steps, counts, means, deviations = (column[is_latest] for column in table.values())
+        if (steps[1:] < steps[:-1]).any():
+            is_latest = steps <= np.minimum.accumulate(steps[::-1])[::-1]
+            table = {name: column[is_latest] for name, column in table.items()}
+        steps, counts, means, deviations = table.values()
         least = max(_LEAST_EPISODES, int(history.info.setup.get("n_envs", 1)))
         was_pretrained = _was_pretrained(history, steps)
         return Course("training", steps, counts, means, deviations, was_pretrained, least)
@@ -138,9 +143,12 @@ class Course:
         if self.points < 2:
             return None
         points, (peaks, lows) = self._sliding(1), self._peaks_and_later_lows()
-        gain, is_real = self._gains(peaks, lows)
         depth, error = peaks.mean - lows.mean, np.hypot(peaks.error, lows.error)
-        is_real &= depth > FALL_OVER_ERROR * self._chance(peaks, lows)
+        is_deep = depth > FALL_OVER_ERROR * self._chance(peaks, lows)
+        if not is_deep.any():
+            return None
+        gain, is_real = self._gains(peaks, lows)
+        is_real &= is_deep
         last, made_up_at = self.last, peaks.mean - STILL_LOST_SHARE * gain
         # The best and the worst of many stretches are each a little lucky.
         lasts = is_real & (last < made_up_at) & (depth - error >= COLLAPSE_SHARE * gain)
@@ -196,7 +204,7 @@ class Course:
 
     def _peaks_and_later_lows(self) -> tuple[Stretches, Stretches]:
         """A peak must have been held. One evaluation will do after a lesser gain that was held."""
-        single, *held = (self._sliding(width) for width in (1, 2, 4))
+        single, *held = (self._sliding(width) for width in _WIDTHS)
         # A trained policy may be lost within a few episodes.
         firsts = np.arange(1, min(len(self.means), _LEAST_EPISODES + 1) * self.was_pretrained)
         pairs = [self._pairs([*held, self._stretches(0 * firsts, firsts)], [single, *held])]
@@ -228,18 +236,28 @@ class Course:
         if self.least_episodes == 1 or not len(self.means):
             return np.arange(len(self.means) + 1)
         length = self.timesteps[-1] - self.timesteps[0]
-        span = max(min(length / _POINTS, _LONG_POINT), length / _MOST_POINTS)
-        totals = np.append(0, np.cumsum(self.counts))
-        by_count = np.searchsorted(totals, totals[:-1] + self.least_episodes)
-        by_time = np.searchsorted(self.timesteps, np.append(0, self.timesteps[:-1]) + span) + 1
-        by_time[0] = 0  # The first episodes show where the run started from.
-        following, edges = np.maximum(by_count, by_time).tolist(), [0]
-        while edges[-1] < len(following) and following[edges[-1]] <= len(following):
-            edges.append(following[edges[-1]])
-        return np.array([0, *edges[1:-1], len(following)])
+        span = float(max(min(length / _POINTS, _LONG_POINT), length / _MOST_POINTS))
+        totals, steps, edges = self._sums[0].data, self.timesteps.data, [0]
+        while (start := edges[-1]) < len(steps):
+            by_count = bisect_left(totals, totals[start] + self.least_episodes)
+            # The first episodes show where the run started from.
+            by_time = bisect_left(steps, steps[start - 1] + span) + 1 if start else 0
+            if (stop := max(by_count, by_time)) > len(steps):
+                break
+            edges.append(stop)
+        return np.array([0, *edges[1:-1], len(steps)])
 
     def _sliding(self, width: int) -> Stretches:
-        return self._stretches(self._edges[:-width], self._edges[width:])
+        """Of 1, 2 or 4 points."""
+        return self._slidings[width]
+
+    @cached_property
+    def _slidings(self) -> dict[int, Stretches]:
+        edges = self._edges
+        starts, stops = [edges[:-w] for w in _WIDTHS], [edges[w:] for w in _WIDTHS]
+        every = self._stretches(np.concatenate(starts), np.concatenate(stops))
+        spans = pairwise(accumulate(map(len, starts), initial=0))
+        return {width: every.at(slice(*span)) for width, span in zip(_WIDTHS, spans, strict=True)}
 
     def _stretches(self, start: np.ndarray, stop: np.ndarray) -> Stretches:
         count, mean, variance = self._moments(start, stop)
@@ -254,8 +272,10 @@ class Course:
     @cached_property
     def _sums(self) -> np.ndarray:
         offsets = self.means - self.means[0]  # Keeps the squares exact where returns are large.
-        terms = self.counts * np.array([offsets**0, offsets, offsets**2 + self.deviations**2])
-        return np.pad(terms.cumsum(axis=1), ((0, 0), (1, 0)))
+        sums = np.zeros((3, len(offsets) + 1))
+        for row, factor in zip(sums, (1, offsets, offsets**2 + self.deviations**2), strict=True):
+            np.cumsum(self.counts * factor, out=row[1:])
+        return sums
 
     @cached_property
     def _usual_variance(self) -> float:

@@ -43,18 +43,26 @@ class Returns:
 
 def known(table: Table, column: str) -> tuple[np.ndarray, np.ndarray]:
     """The timesteps and values of a column's finite points."""
-    values = table.get(column, np.full(len(table["timestep"]), np.nan))
-    return table["timestep"][np.isfinite(values)], values[np.isfinite(values)]
+    if column not in table:
+        return table["timestep"][:0], np.empty(0)
+    is_finite = np.isfinite(table[column])
+    return table["timestep"][is_finite], table[column][is_finite]
 
 
 def last_fifth(values: np.ndarray) -> np.ndarray:
     return values[-max(2, round(_RECENT_SHARE * len(values))) :]
 
 
+def median(values: np.ndarray) -> float:
+    """Of finite values. NumPy's takes ten times as long on a few."""
+    ordered, middle = np.sort(values), len(values) // 2
+    return (float(ordered[middle]) + float(ordered[~middle])) / 2
+
+
 def lately(table: Table, column: str) -> float:
     """The median of a column's last fifth. NaN, which fails every comparison, if it has none."""
     values = known(table, column)[1]
-    return float(np.median(last_fifth(values))) if len(values) else np.nan
+    return median(last_fifth(values)) if len(values) else np.nan
 
 
 def since(timesteps: np.ndarray, holds: np.ndarray) -> int:

@@ -13,7 +13,7 @@ from interference_monitor.diagnosis.causes import Cause
 from interference_monitor.diagnosis.findings import Finding, story_of
 from interference_monitor.diagnosis.returns import Returns, known, last_fifth
 from interference_monitor.diagnosis.symptoms import FRAGILE_ABOVE, symptoms_of
-from interference_monitor.measures import block_percentages
+from interference_monitor.measures import block_percentages, pointwise_interference
 from interference_monitor.results.history import History, RunInfo, Table
 from interference_monitor.results.iterations import across_iterations
 
@@ -179,11 +179,9 @@ class Summary:
         if self.interference is not None and self.worst is not None:
             figures = (
                 f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
-                f"transitions on average (improvements count as 0), {self.interference:.3g} in the "
-                "worst stretches"
+                "transitions on average (improvements count as 0)"
             )
-            worst = f", {self.worst[0]:.3g} at most (timestep {self.worst[1]:,})"
-            yield "Interference", figures + (worst if self.worst[0] else "")
+            yield "Interference", figures + self._the_extremes(*self.worst)
         if len(shares := self.block_percentages) > 1:
             block = max(shares, key=shares.__getitem__)
             name = _DEFAULT_BLOCKS[block] if shares.keys() == _DEFAULT_BLOCKS.keys() else block
@@ -192,6 +190,10 @@ class Summary:
                 own = weights[list(shares).index(block)]
                 fact += f", with {own / sum(weights):.0%} of the weights"
             yield "Layers", fact
+
+    def _the_extremes(self, worst: float, timestep: int) -> str:
+        stretches = f", {self.interference:.3g} in the worst stretches"
+        return stretches + (f", {worst:.3g} at most (timestep {timestep:,})" if worst else "")
 
     def _notes(self) -> Iterator[str]:
         yield from self.info.notes
@@ -227,17 +229,16 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
 
     :param greedy: the same run's history of forgetting, which falls are then judged by.
     """
-    updates = history.updates
-    finite = ~np.isnan(updates["interference"])
-    worst = np.nanargmax(updates["interference"]) if finite.any() else None
-    first_nan = None if finite.all() else int(updates["timestep"][~finite][0])
+    packed, labels = history.labelled_updates()
+    harm, timesteps = pointwise_interference(packed["blocks"].sum(axis=1)), packed["timestep"]
+    finite = ~np.isnan(harm)
+    worst = np.nanargmax(harm) if finite.any() else None
+    first_nan = None if finite.all() else int(timesteps[finite.argmin()])
     case = Case(history, greedy, first_nan)
     windows = case.all_windows
     errors, churn = _relative_errors(windows), known(windows, "policy_churn")[1]
-    percentages = block_percentages(
-        {block: updates[f"accuracy_change/{block}"][finite] for block in history.info.blocks}
-    )
-    packed, labels = history.labelled_updates()
+    changes = zip(history.info.blocks, packed["blocks"].T, strict=True)
+    percentages = block_percentages({block: column[finite] for block, column in changes})
     interference, mean = across_iterations(packed, labels) or (None, None)
     returns = Returns.of(windows, greedy.evaluations if greedy else None)
     return Summary(
@@ -247,11 +248,7 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
         target_iterations=history.has_target_iterations,
         interference=interference,
         mean_interference=mean,
-        worst=(
-            None
-            if worst is None
-            else (float(updates["interference"][worst]), int(updates["timestep"][worst]))
-        ),
+        worst=None if worst is None else (float(harm[worst]), int(timesteps[worst])),
         worst_updates=list(history.worst_updates),
         block_percentages=percentages,
         relative_error=float(np.median(errors)) if len(errors) else None,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from interference_monitor.diagnosis.case import Case
+from interference_monitor.diagnosis.divergence import divergence_in, is_diverged
 from interference_monitor.diagnosis.returns import known, lately, since
-from interference_monitor.results.windows import divergence_in
 
 RUINOUS_SIZE = 1_000
 RUNAWAY_FACTOR = 100
@@ -38,11 +38,21 @@ class Symptom(NamedTuple):
 def symptoms_of(case: Case) -> list[Symptom]:
     """In the order in which one leads to another."""
     outcome = _fall(case) or _no_learning(case)
-    inner = [_divergence(case) or _runaway_entropy(case), _dying_units(case), _stuck_policy(case)]
+    inner = _of_the_network(case)
     given = [_bad_data(case), _bad_scale(case, bool(outcome) or any(inner)), _started_over(case)]
     if not any(given + inner):
         inner.append(_ignored_errors(case, has_cost=bool(outcome)))
     return [symptom for symptom in (*given, *inner, outcome) if symptom]
+
+
+def live_symptoms_of(case: Case) -> list[Symptom]:
+    """A quicker `symptoms_of` that leaves out some which need the end of training."""
+    given = _bad_data(case), _bad_scale(case, is_sick=False), _started_over(case)
+    return [symptom for symptom in (*given, *_of_the_network(case), _fall(case)) if symptom]
+
+
+def _of_the_network(case: Case) -> list[Symptom | None]:
+    return [_divergence(case) or _runaway_entropy(case), _dying_units(case), _stuck_policy(case)]
 
 
 def _bad_data(case: Case) -> Symptom | None:
@@ -94,25 +104,27 @@ def _started_over(case: Case) -> Symptom | None:
 
 def _divergence(case: Case) -> Symptom | None:
     windows, incidents = case.all_windows, case.info.incidents
-    names = [name for name in ("timestep", "nonfinite", "q", "q_low", "q_high") if name in windows]
-    rows = zip(*(windows[name].tolist() for name in names), strict=True)
-    moments = [dict(zip(names, row, strict=True)) for row in rows]
+    rows = np.flatnonzero(is_diverged(windows))
+    first = [rows[windows["timestep"][rows].argmin()]] if len(rows) else []
+    moments = [{name: column[row] for name, column in windows.items()} for row in first]
     nans = [case.first_nan, incidents.get("nonfinite_weights", {}).get("timestep")]
     if incidents.get("bad_data", {}).get("field") == "actions":  # They come from the policy.
         nans.append(incidents["bad_data"]["timestep"])
     moments += [{"timestep": timestep, "nonfinite": 1} for timestep in nans if timestep is not None]
-    for moment in sorted(moments, key=lambda moment: moment["timestep"]):
-        if evidence := divergence_in(moment):
-            return Symptom("divergence", int(moment["timestep"]), evidence)
-    return None
+    moment = min(moments, key=lambda moment: moment["timestep"], default=None)
+    if moment is None or not (evidence := divergence_in(moment)):
+        return None
+    return Symptom("divergence", int(moment["timestep"]), evidence)
 
 
 def _runaway_entropy(case: Case) -> Symptom | None:
     """Q's range grows with SAC's α, so Q can follow it anywhere and stay inside."""
     timesteps, alphas = known(case.windows, "ent_coef")
+    if not len(alphas):
+        return None
     rewards = np.fmax(case.largest("reward_size"), 0)
     away = alphas > RUNAWAY_FACTOR * max(rewards, 1)  # SB3 starts it at 1.
-    if not (len(alphas) and away[-1] and np.isnan(case.setting("ent_coef"))):
+    if not (away[-1] and np.isnan(case.setting("ent_coef"))):
         return None
     evidence = f"`ent_coef` has grown to {_rough(alphas[-1])}, beside rewards of {_rough(rewards)}."
     return Symptom("divergence", since(timesteps, away), evidence)
@@ -131,7 +143,8 @@ def _dying_units(case: Case) -> Symptom | None:
 
 def _stuck_policy(case: Case) -> Symptom | None:
     """A policy that has solved its task may be sure of itself, at its bounds and at rest."""
-    signs = _signs_of_being_stuck(case)
+    if not (signs := _signs_of_being_stuck(case)):
+        return None
     is_poor = case.is_flat or (case.fall is not None and not case.fall.is_made_up)
     is_moving = lately(case.windows, "actor/drift") >= HARDLY
     if not (is_poor or ("variety" in signs and not case.why_too_short)):

@@ -1,18 +1,22 @@
 """What was measured, in memory."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
 from interference_monitor.results.episodes import Group
 from interference_monitor.results.iterations import iteration_table
+from interference_monitor.results.rows import Rows
+
+if TYPE_CHECKING:  # Reading a record does not wait for torch.
+    from interference_monitor.evaluation.changes import Measurements
 
 Table: TypeAlias = dict[str, np.ndarray]
 
@@ -73,9 +77,10 @@ class History:
     def __init__(self, info: RunInfo | None = None) -> None:
         self.info = info or RunInfo()
         self._packed = bytearray()
-        self._windows: list[dict[str, float]] = []
-        self._evaluations: list[dict[str, float]] = []
-        self._episodes: list[Group] = []
+        self._windows = Rows(("timestep", "updates", "nonfinite"))
+        self._evaluations = Rows(("timestep", "return", "stderr/return", "forgetting"))
+        self._episodes = array("d")
+        """The fields of one group after those of the other."""
         self.worst_updates: list[dict[str, Any]] = []
         """The most harmful updates, worst first and at most one from each window."""
 
@@ -125,17 +130,17 @@ class History:
     @property
     def windows(self) -> dict[str, np.ndarray]:
         """A row per window: the points of the TensorBoard curves."""
-        return _table(self._windows, ("timestep", "updates", "nonfinite"))
+        return self._windows.table()
 
     @property
     def evaluations(self) -> dict[str, np.ndarray]:
         """A row per evaluation of the greedy policy, if this is a history of forgetting."""
-        return _table(self._evaluations, ("timestep", "return", "stderr/return", "forgetting"))
+        return self._evaluations.table()
 
     @property
     def episodes(self) -> dict[str, np.ndarray]:
         """A row per small group of training episodes, with the mean and deviation of returns."""
-        columns = np.reshape(self._episodes, (-1, len(Group._fields))).T
+        columns = np.array(self._episodes).reshape(-1, len(Group._fields)).T
         return dict(zip(Group._fields, columns, strict=True))
 
     def since(self, timestep: int) -> "History":
@@ -145,11 +150,10 @@ class History:
         earlier = int(packed["update"][~is_late].max(initial=0))
         late = History(replace(self.info, updates=self.info.updates - earlier))
         late.add_updates(packed[is_late])
-        late._windows, late._evaluations, late.worst_updates = (
-            [row for row in table if row["timestep"] > timestep]
-            for table in (self._windows, self._evaluations, self.worst_updates)
-        )
-        late._episodes = [group for group in self._episodes if group.timestep > timestep]
+        late._windows = self._windows.after(timestep)
+        late._evaluations = self._evaluations.after(timestep)
+        late.worst_updates = [row for row in self.worst_updates if row["timestep"] > timestep]
+        late.add_episodes(g for g in zip(*self.episodes.values(), strict=True) if g[0] > timestep)
         return late
 
     def packed_updates(self) -> np.ndarray:
@@ -171,19 +175,17 @@ class History:
         self, columns: dict[str, float], worst: dict[str, Any] | None, replaces: int | None = None
     ) -> None:
         """`replaces` is the step of a preview of this window, which is dropped if it came last."""
-        if self._windows and self._windows[-1]["timestep"] == replaces:
-            self._windows.pop()
-        else:
+        if not self._windows.add(columns, replaces):
             self._earlier_worst = self.worst_updates
-        self._windows.append(columns)
         candidates = [*self._earlier_worst, worst] if worst else self._earlier_worst
         self.worst_updates = nlargest(WORST_UPDATES, candidates, key=itemgetter("interference"))
 
-    def add_episodes(self, groups: Iterable[Group]) -> None:
-        self._episodes += groups
+    def add_episodes(self, groups: Iterable[Sequence[float]]) -> None:
+        """Each has the fields of a `Group`."""
+        self._episodes.extend(chain.from_iterable(groups))
 
     def add_evaluation(self, columns: dict[str, float]) -> None:
-        self._evaluations.append(columns)
+        self._evaluations.add(columns)
 
 
 def latest_branch(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -193,16 +195,13 @@ def latest_branch(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     {'timestep': array([1, 2, 3, 4, 5])}
     """
     steps = table["timestep"]
+    if (steps[:-1] < steps[1:]).all():
+        return dict(table)
     kept = steps < np.minimum.accumulate(np.append(steps, np.inf)[::-1])[::-1][1:]
     return {name: column[kept] for name, column in table.items()}
 
 
-def _table(rows: list[dict[str, float]], always: tuple[str, ...]) -> dict[str, np.ndarray]:
-    names = dict.fromkeys(chain(always, *rows))
-    return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
-
-
-def pack(measured: Measurements) -> np.ndarray:
+def pack(measured: "Measurements") -> np.ndarray:
     """Measurements in their stored form."""
     packed = np.empty(len(measured.updates), dtype=packed_type(len(measured.blocks)))
     packed["update"] = [update.number for update in measured.updates]

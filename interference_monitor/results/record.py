@@ -9,13 +9,15 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from interference_monitor.results.episodes import Group
 from interference_monitor.results.history import History, RunInfo, packed_type
-from interference_monitor.results.windows import Window
+
+if TYPE_CHECKING:  # Reading a record does not wait for torch.
+    from interference_monitor.results.windows import Window
 
 FORMAT = "interference-monitor record"
 VERSION = 1
@@ -39,7 +41,7 @@ class RecordWriter:
             break
         self._append({"format": FORMAT, "version": VERSION}, info)
 
-    def write_window(self, window: Window, info: RunInfo) -> None:
+    def write_window(self, window: "Window", info: RunInfo) -> None:
         entry: dict[str, Any] = {"updates": base64.b64encode(window.packed).decode()}
         entry |= {"window": _to_json(window.columns), "worst": window.worst_in_words}
         entry |= {"episodes": window.episodes}

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -18,8 +18,6 @@ Axis: TypeAlias = Literal["timestep", "update"]
 
 DEFAULT_WINDOW = 2_000
 
-# Initial weights give values of about this size at most, however small the rewards are.
-_INITIAL_Q = 10.0
 _LEAST_SHARE_OF_WIDTH = 0.25
 _MIN_POINTS = 10
 _MAX_POINTS = 1_000  # TensorBoard drops points beyond this, and spikes with them.
@@ -53,20 +51,6 @@ def window_for(total_timesteps: float) -> int:
     widest = max((w for w in widths if w * _MIN_POINTS <= total_timesteps), default=widths[0])
     narrowest = next((w for w in widths if w * _MAX_POINTS >= total_timesteps), widths[-1])
     return max(narrowest, min(DEFAULT_WINDOW, widest))
-
-
-def divergence_in(window: Mapping[str, float]) -> str | None:
-    """The evidence, if a row of `History.windows` shows a diverged network.
-
-    Healthy runs overestimate too, so Q may leave its range by the width of that range.
-    """
-    if window.get("nonfinite"):
-        return "weights, values or targets were NaN or infinite."
-    q, low, high = (window.get(name, math.nan) for name in ("q", "q_low", "q_high"))
-    slack = max(high - low, _INITIAL_Q)
-    if q > high + slack or q < low - slack:
-        return f"mean Q was {q:.4g}, but rewards and gamma allow only {low:.3g} to {high:.3g}."
-    return None
 
 
 class Windows:

@@ -46,11 +46,7 @@ class CheckpointSummary(Summary):
         return f"No fault was found in the model at timestep {self.info.timestep:,}."
 
     def rows(self) -> list[tuple[str, str]]:
-        rows = [
-            (label, self._harm() if label == "Interference" else text)
-            for label, text in super().rows()[:-1]
-            if label != "Return"
-        ]
+        rows = [row for row in super().rows()[:-1] if row[0] != "Return"]
         return [("Return", self._returns()), *rows, ("Cannot tell", self._limits()), self._trial()]
 
     def _returns(self) -> str:
@@ -59,12 +55,9 @@ class CheckpointSummary(Summary):
             parts.append(f"{fmean(trained):.4g} in its last {len(trained)} training episodes")
         return ", ".join([*parts, f"{self.random_return:.4g} with random actions"])
 
-    def _harm(self) -> str:
-        assert self.worst is not None
-        return (
-            f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
-            f"transitions on average (improvements count as 0), {self.worst[0]:.3g} at most"
-        )
+    def _the_extremes(self, worst: float, timestep: int) -> str:
+        """A trial has no stretches, and only the file's timestep."""
+        return f", {worst:.3g} at most"
 
     def _limits(self) -> str:
         unseen = "before its last episodes" if self.is_alone else "between the checkpoints"
