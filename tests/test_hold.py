@@ -8,9 +8,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import distributions
 
 from environments import Noise
-from interference_monitor.learning import Choices, Gaussians, Hold, Switches
+from interference_monitor.learning import Choices, Gaussians, Hold, Outputs, Switches
 from interference_sb3 import steady
-from runs import small
+from runs import Every, small
 
 VARIANCES = torch.tensor([0.5, 2.0, 1.0, 0.1, 4.0])
 LOW, HIGH = torch.full((5,), -0.3), torch.full((5,), 0.2)
@@ -55,9 +55,13 @@ def test_the_gradient_is_that_of_the_kl_from_the_softened_anchor(family, policy,
     hold = Hold(family, np.random.default_rng(0))
     hold.remember(states.numpy(), len(states))
 
+    def forward(rows):
+        values = network(torch.as_tensor(rows))
+        return Outputs(values.detach(), variances, values.backward)
+
     def gradient():
         network.zero_grad()
-        hold.add_gradient(lambda rows: (network(torch.as_tensor(rows)), variances), 3.0)
+        hold.add_gradient(forward, 3.0)
         return network.weight.grad
 
     gradient()
@@ -78,7 +82,7 @@ def test_old_and_new_states_are_held_alike():
 
     def forward(states):
         seen.extend(states["x"].ravel())
-        return torch.zeros((len(states["x"]), 1), requires_grad=True), None
+        return Outputs(torch.zeros((len(states["x"]), 1)), None, lambda _: None)
 
     for _ in range(300):
         hold.add_gradient(forward, 1.0)
@@ -109,6 +113,41 @@ def test_the_shortcut_for_stock_policies_changes_nothing(space):
         return model.learn(16).policy.state_dict()
 
     torch.testing.assert_close(trained(Subclassed), trained("MlpPolicy"), rtol=1e-4, atol=1e-5)
+
+
+def hook_the_actor(policy):
+    policy.action_net.register_forward_hook(lambda *arguments: 3 * arguments[2])
+
+
+def patch_the_actor(policy):
+    policy.mlp_extractor.forward_actor = lambda x: -policy.mlp_extractor.policy_net(x)
+
+
+def freeze_the_actor(policy):
+    policy.action_net.requires_grad_(False)
+    policy.mlp_extractor.policy_net.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_by_hand"),
+    [
+        (lambda policy: policy.action_net.requires_grad_(False), True),
+        (hook_the_actor, False),
+        (patch_the_actor, False),
+        (freeze_the_actor, False),
+    ],
+)
+def test_a_change_of_the_actor_in_mid_run_reaches_the_hold(change, is_by_hand):
+    def trained(policy):
+        options = {"optimizer_class": torch.optim.SGD}
+        model = small(steady.PPO, "CartPole-v1", options, policy, n_epochs=3, learning_rate=0.05)
+        return model.learn(32, Every(20, lambda model: change(model.policy)))
+
+    plain, quick = trained(Subclassed), trained("MlpPolicy")
+    states = [model.policy.state_dict() for model in (plain, quick)]
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+    by_hand = quick._actor._by_hand
+    assert (by_hand is not None and by_hand.is_trainable) == is_by_hand
 
 
 def test_an_unknown_distribution_is_refused():

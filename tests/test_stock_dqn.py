@@ -44,8 +44,9 @@ def assert_same_run(ours, stock):
         {"max_grad_norm": 0.05, "learning_rate": lambda left: 2e-3 * left},
         {"policy_kwargs": {"features_extractor_class": NoisyExtractor, "net_arch": []}}
         | {"learning_rate": 1e-6},
+        {"policy_kwargs": {"activation_fn": nn.Tanh}},
     ],
-    ids=["plain", "n-step", "clipped", "batch norm"],
+    ids=["plain", "n-step", "clipped", "batch norm", "tanh"],
 )
 def test_our_dqn_gives_the_stock_weights(settings):
     stock, ours = (

@@ -3,14 +3,14 @@
 from interference_monitor.learning.averaging import WeightAverage, resting_copy
 from interference_monitor.learning.gate import CosineGate, GateMode
 from interference_monitor.learning.head_rate import HeadRate, heads_apart
-from interference_monitor.learning.hold import Choices, Family, Gaussians, Hold, Switches
+from interference_monitor.learning.hold import Choices, Family, Gaussians, Hold, Outputs, Switches
 from interference_monitor.learning.layer_norm import (
     Normalised,
     add_layer_norm,
     match_layer_norm,
     normalised_layers,
 )
-from interference_monitor.learning.shortcuts import ReluNetwork, clip_gradients
+from interference_monitor.learning.shortcuts import Perceptron, clip_gradients
 from interference_monitor.learning.stages import (
     OML,
     ORL,
@@ -37,7 +37,8 @@ __all__ = [
     "Minibatch",
     "Normalised",
     "OnlineAware",
-    "ReluNetwork",
+    "Outputs",
+    "Perceptron",
     "Switches",
     "Trainer",
     "UpdateRule",

@@ -7,7 +7,7 @@ is the KL divergence from the anchor to the policy, so it needs no second networ
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -73,8 +73,14 @@ class Gaussians:
         return means.lerp(means.clamp(self.low, self.high), _SOFTENING)
 
 
-Forward = Callable[[Any], tuple[torch.Tensor, torch.Tensor | None]]
-"""From states to the policy's outputs and, for Gaussians, their variances."""
+class Outputs(NamedTuple):
+    """A policy's, at some states."""
+
+    values: torch.Tensor
+    variances: torch.Tensor | None
+    """Of Gaussians."""
+    backward: Callable[[torch.Tensor], object]
+    """Adds to the parameters' gradients, given the gradient at `values`."""
 
 
 class Hold:
@@ -102,25 +108,28 @@ class Hold:
         self._is_new[slots] = True
         self._seen += count
 
-    def add_gradient(self, forward: Forward, advantage_size: float) -> None:
+    def add_gradient(self, forward: Callable[[Any], Outputs | None], advantage_size: float) -> None:
         """Add the gradient of the mean KL on a few states, and move their anchors.
 
         At the outputs that gradient is the policy's mean minus the anchor, over any variance.
 
+        :param forward: gives None for a frozen actor.
         :param advantage_size: the root mean square of the advantages in the policy's loss.
         """
         held = min(self._seen, _CAPACITY)
         slots = self._rng.choice(held, min(held, _STATES_PER_STEP), replace=False)
-        outputs, variances = forward(map_observations(itemgetter(slots), self._states))
-        if not outputs.requires_grad:  # The actor is frozen.
+        outputs = forward(map_observations(itemgetter(slots), self._states))
+        if outputs is None:
             return
-        means = self._family.mean(outputs.detach())
+        means, variances = self._family.mean(outputs.values), outputs.variances
         if self._anchors is None:
             self._anchors = means.new_zeros((_CAPACITY, means.shape[1]))
         rows = torch.as_tensor(slots, device=means.device)
-        is_new = torch.as_tensor(self._is_new[slots, None], device=means.device)
-        anchors = torch.where(is_new, means, self._anchors[rows])
-        self._anchors[rows], self._is_new[slots] = anchors.lerp(means, _ANCHOR_RATE), False
+        anchors, is_new = self._anchors.index_select(0, rows), self._is_new[slots, None]
+        if is_new.any():
+            anchors = torch.where(torch.as_tensor(is_new, device=means.device), means, anchors)
+            self._is_new[slots] = False
+        self._anchors.index_copy_(0, rows, anchors.lerp(means, _ANCHOR_RATE))
         weight = _WEIGHT * advantage_size / len(slots)
         slopes = (means - self._family.softened(anchors)).mul_(weight)
         outputs.backward(slopes if variances is None else slopes / variances)

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 _MARK = "is_layer_normalised"
 _NARROWEST = 8  # Normalising takes two degrees of freedom from a layer.
@@ -24,7 +23,7 @@ class Normalised(nn.Module):
         self.register_buffer(_MARK, torch.ones(()))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = self.activation(functional.layer_norm(inputs, self.shape))
+        outputs: torch.Tensor = self.activation(torch.layer_norm(inputs, self.shape))
         return outputs
 
 

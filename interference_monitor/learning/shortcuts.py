@@ -13,6 +13,7 @@ from interference_monitor.learning import products
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _relu_backward = torch.ops.aten.threshold_backward.default
+_tanh_backward = torch.ops.aten.tanh_backward.default
 _layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
 _LAYER_NORM_EPS = 1e-5
 
@@ -26,17 +27,21 @@ class Pass(NamedTuple):
     """The input of each LayerNorm, its shape, its mean and its inverse deviation."""
 
 
-class ReluNetwork:
-    """Linear layers with biases and a ReLU between each two, differentiated by hand.
+class Perceptron:
+    """Linear layers with biases and a ReLU or a tanh between each two, differentiated by hand.
 
     Call every method without gradients.
 
-    :param normalised: whether each ReLU comes after a LayerNorm without parameters.
+    :param normalised: whether each activation comes after a LayerNorm without parameters.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], normalised: bool = False) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], normalised: bool, tanh: bool) -> None:
         *self._trunk, self._head = [(layer.weight, layer.bias) for layer in layers]
-        self._normalised = normalised
+        self._normalised, self._tanh = normalised, tanh
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(w.requires_grad or b.requires_grad for w, b in (self._head, *self._trunk))
 
     def forward(self, observations: torch.Tensor) -> Pass:
         values, norms = [observations.float()], []
@@ -46,35 +51,48 @@ class ReluNetwork:
                 shape = bias.shape
                 hidden, *moments = torch.native_layer_norm(raw, shape, None, None, _LAYER_NORM_EPS)
                 norms.append((raw, shape, *moments))
-            values.append(hidden.relu_())
+            values.append(hidden.tanh_() if self._tanh else hidden.relu_())
         return Pass(values, norms)
 
     def outputs(self, forward: Pass) -> torch.Tensor:
         return products.linear(forward.inputs[-1], *self._head)
 
     def backward(self, forward: Pass, gradient: torch.Tensor) -> None:
-        """Set each parameter's `grad`, given the gradient at the outputs."""
-        _set_gradients(*self._head, forward.inputs[-1], gradient)
+        """Add to each parameter's `grad`, given the gradient at the outputs."""
+        _add_gradients(*self._head, forward.inputs[-1], gradient)
         self.backward_from_features(forward, products.input_gradient(gradient, self._head[0]))
 
     def backward_from_features(self, forward: Pass, gradient: torch.Tensor) -> None:
-        """Set the `grad` of the trunk's parameters, given the gradient at the head's input."""
+        """The same for the trunk's parameters, given the gradient at the head's input."""
         for index in reversed(range(len(self._trunk))):
             weight, bias = self._trunk[index]
-            gradient = _relu_backward(gradient, forward.inputs[index + 1], 0)
+            outputs = forward.inputs[index + 1]
+            if self._tanh:
+                gradient = _tanh_backward(gradient, outputs)
+            else:
+                gradient = _relu_backward(gradient, outputs, 0)
             if self._normalised:
                 norm, only_inputs = forward.norms[index], (True, False, False)
                 gradient = _layer_norm_backward(gradient, *norm, None, None, only_inputs)[0]
-            _set_gradients(weight, bias, forward.inputs[index], gradient)
+            _add_gradients(weight, bias, forward.inputs[index], gradient)
             if index:
                 gradient = products.input_gradient(gradient, weight)
 
 
-def _set_gradients(
+def _add_gradients(
     weight: torch.Tensor, bias: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor
 ) -> None:
-    weight.grad = products.weight_gradient(gradient, inputs) if weight.requires_grad else None
-    bias.grad = gradient.sum(dim=0) if bias.requires_grad else None
+    if weight.requires_grad:
+        _accumulate(weight, products.weight_gradient(gradient, inputs))
+    if bias.requires_grad:
+        _accumulate(bias, gradient.sum(dim=0))
+
+
+def _accumulate(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    if (earlier := parameter.grad) is None:
+        parameter.grad = gradient
+    else:
+        earlier.add_(gradient)
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> None:

@@ -73,7 +73,7 @@ class Network(Protocol):
     """The last layer. Without one, only rules that move the whole network work."""
     trunk: Values | None
     """Gives the head's input. None if the network must be called whole, as one with hooks must."""
-    by_hand: shortcuts.ReluNetwork | None
+    by_hand: shortcuts.Perceptron | None
     """The same network, if it is simple enough to do without autograd."""
 
     def __call__(self, observations: Inputs) -> torch.Tensor: ...

@@ -19,6 +19,12 @@ class _QuickCategorical(CategoricalDistribution):
         self.distribution = torch.distributions.Categorical(None, action_logits, check)
         return self
 
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.distribution.logits
+        if actions.shape != logits.shape[:-1]:
+            return super().log_prob(actions)
+        return logits.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
+
     def sample(self) -> torch.Tensor:
         """The draw that `torch.multinomial` makes, without its checks."""
         probabilities = self.distribution.probs.detach()

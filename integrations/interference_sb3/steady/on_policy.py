@@ -1,26 +1,31 @@
 """Steady A2C and PPO."""
 
 import math
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
 import stable_baselines3
 import torch
 from stable_baselines3.common import distributions
-from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from interference_monitor import StepHooks, map_observations
-from interference_monitor.learning import Choices, Family, Gaussians, Hold, Switches, clip_gradients
-from interference_monitor.transfer import evaluating
+from interference_monitor.learning import (
+    Choices,
+    Family,
+    Gaussians,
+    Hold,
+    Outputs,
+    Switches,
+    clip_gradients,
+)
+from interference_sb3.steady.actor import Actor
 from interference_sb3.steady.base import Steady
 from interference_sb3.steady.distributions import quick_checks
 
 SelfOnPolicy = TypeVar("SelfOnPolicy", bound="OnPolicy")
 
-_STOCK_POLICIES = set(stable_baselines3.PPO.policy_aliases.values())
 _ROLLOUTS_IN_SIZES = 5_000
 _SQUASHED_RANGE = 2.0  # Beyond this, tanh hardly responds.
 
@@ -75,7 +80,7 @@ class OnPolicy(Steady):
             [p for p in self.policy.parameters() if (p in critic) is is_critic]
             for is_critic in (False, True)
         ]
-        self._mode_dependent = [m for m in self.policy.modules() if _depends_on_mode(m)]
+        self._actor = Actor(self.policy)
 
     def _critic_only(self) -> list[nn.Module]:
         if "separate_clipping" not in self.remedies:
@@ -105,17 +110,14 @@ class OnPolicy(Steady):
             return
         if self._hold is not None:
             size = 1.0 if self.normalize_advantage else self.advantage_size
-            with torch.enable_grad():  # Some optimizers step without.
-                self._hold.add_gradient(self._policy_at, size)
+            self._hold.add_gradient(self._policy_at, size)
         for parameters in self._clipped_together:
             clip_gradients(parameters, self._clip_at)
 
-    def _policy_at(self, states: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        # Dropout's noise is no change of the policy, and old states should set no statistics.
-        with ExitStack() as modes:
-            for module in self._mode_dependent:
-                modes.enter_context(evaluating(module))
-            return _outputs_and_variances(self.policy, obs_as_tensor(states, self.device))
+    def _policy_at(self, states: Any) -> Outputs | None:
+        if not self._actor.is_of(self.policy):
+            self._actor = Actor(self.policy)
+        return self._actor(obs_as_tensor(states, self.device))
 
     def _family(self) -> Family:
         kind, space = self.policy.action_dist, self.policy.action_space
@@ -136,7 +138,7 @@ class OnPolicy(Steady):
         return Gaussians(*torch.tensor(bounds, dtype=torch.float32, device=self.device))
 
     def _excluded_save_params(self) -> list[str]:
-        links = ["_hold", "_hooks", "_hooked", "_clipped_together", "_mode_dependent"]
+        links = ["_hold", "_hooks", "_hooked", "_clipped_together", "_actor"]
         return [*super()._excluded_save_params(), *links]
 
 
@@ -148,26 +150,7 @@ class PPO(OnPolicy, stable_baselines3.PPO):
     """SB3's PPO with `remedies`."""
 
 
-def _outputs_and_variances(policy: Any, states: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if type(policy) in _STOCK_POLICIES and not policy.use_sde:
-        # Building a distribution takes as long as the network does.
-        features = BaseModel.extract_features(policy, states, policy.pi_features_extractor)
-        outputs = policy.action_net(policy.mlp_extractor.forward_actor(features))
-        is_gaussian = isinstance(policy.action_dist, distributions.DiagGaussianDistribution)
-        return outputs, policy.log_std.detach().mul(2).exp_() if is_gaussian else None
-    actions = policy.get_distribution(states).distribution
-    if isinstance(actions, torch.distributions.Normal):
-        return actions.loc, actions.scale.detach().square()
-    if isinstance(actions, list):
-        return torch.cat([part.logits for part in actions], dim=1), None
-    return actions.logits, None
-
-
 def _mixed_size(size: float, values: np.ndarray, share: float) -> float:
     """The root mean square, if `values` make up `share` of all and the others have `size`."""
     new = torch.from_numpy(values).double().square().mean().item()
     return math.sqrt(share * new + (1 - share) * size * size)
-
-
-def _depends_on_mode(module: nn.Module) -> bool:
-    return hasattr(module, "running_mean") or type(module).__module__ == nn.Dropout.__module__

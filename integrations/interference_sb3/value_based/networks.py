@@ -13,7 +13,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn import functional
 
-from interference_monitor.learning import Normalised, ReluNetwork
+from interference_monitor.learning import Normalised, Perceptron
 from interference_sb3.tiles import TileCodingExtractor
 
 _MODE_FREE = {
@@ -37,16 +37,14 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 _GRADIENT_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _COMPILED = "_compiled_call_impl"
-_OWN_METHODS = {"forward", "extract_features", "train", "set_training_mode", _COMPILED}
+_FORWARDS = "forward", "forward_actor", "extract_features"
+_OWN_METHODS = {*_FORWARDS, "train", "set_training_mode", _COMPILED}
 
 
-class QFunction:
-    """A view of a network that shares its parameters. Ask `is_of` before each use.
+class View:
+    """Whether a network's layers may be run without calling it. Ask `is_of` before each use."""
 
-    If anything in the network is hooked, patched or compiled, it is called whole, as SB3 calls it.
-    """
-
-    def __init__(self, network: QNetwork) -> None:
+    def __init__(self, network: nn.Module) -> None:
         self.module: nn.Module = network
         self.parameters = list(network.parameters())
         modules = list(network.modules())
@@ -59,19 +57,10 @@ class QFunction:
         self._sizes, self._was_hooked = list(map(len, self._sized)), self._is_hooked()
 
         is_patched = any(_OWN_METHODS & names.keys() for names in self._attributes)
-        is_untouched = not (is_patched or self._was_hooked)
-        self.ignores_mode = is_untouched and all(type(m) in _MODE_FREE for m in modules)
-        self.head = _head(network)
-        self.trunk: Callable[[Any], torch.Tensor] | None = None
-        self.by_hand: ReluNetwork | None = None
-        if is_untouched and self.head is not None and _is_plain_linear(self.head):
-            features, layers = _features(network), list(network.q_net)
-            self.trunk = partial(_in_turn, [features, *map(_bare, layers[:-1])])
-            self._last = _bare(self.head)
-            if features is torch.Tensor.float:
-                self.by_hand = _as_relu_network(layers)
+        self.is_untouched = not (is_patched or self._was_hooked)
+        """Whether nothing in it is hooked, patched or compiled."""
 
-    def is_of(self, network: QNetwork) -> bool:
+    def is_of(self, network: nn.Module) -> bool:
         """False once a layer, a parameter, a method or a hook has come or gone."""
         return (
             network is self.module
@@ -80,17 +69,9 @@ class QFunction:
             and all(map(is_, chain(*self._live), self._members))
         )
 
-    def __call__(self, observations: Any) -> torch.Tensor:
-        if self.by_hand is not None and not torch.is_grad_enabled():
-            return self.by_hand.outputs(self.by_hand.forward(observations))
-        if self.trunk is not None:
-            return self._last(self.trunk(observations))
-        values: torch.Tensor = self.module(observations)
-        return values
-
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must be a view of the copied network."""
-        return QFunction, (self.module,)
+        return type(self), (self.module,)
 
     def _is_hooked(self) -> bool:
         on_gradient, after_accumulation = _GRADIENT_HOOKS
@@ -101,6 +82,32 @@ class QFunction:
             or torch.is_anomaly_enabled()
             or torch.is_autocast_enabled(self._device_type)
         )
+
+
+class QFunction(View):
+    """A Q-network's shortcuts. One that is not untouched is called whole, as SB3 calls it."""
+
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__(network)
+        is_mode_free = all(type(module) in _MODE_FREE for module in network.modules())
+        self.ignores_mode = self.is_untouched and is_mode_free
+        self.head = _head(network)
+        self.trunk: Callable[[Any], torch.Tensor] | None = None
+        self.by_hand: Perceptron | None = None
+        if self.is_untouched and self.head is not None and _is_plain_linear(self.head):
+            features, layers = _features(network), list(network.q_net)
+            self.trunk = partial(_in_turn, [features, *map(_bare, layers[:-1])])
+            self._last = _bare(self.head)
+            if features is torch.Tensor.float:
+                self.by_hand = as_perceptron(layers)
+
+    def __call__(self, observations: Any) -> torch.Tensor:
+        if self.by_hand is not None and not torch.is_grad_enabled():
+            return self.by_hand.outputs(self.by_hand.forward(observations))
+        if self.trunk is not None:
+            return self._last(self.trunk(observations))
+        values: torch.Tensor = self.module(observations)
+        return values
 
 
 def is_settled_in(module: nn.Module, training: bool) -> bool:
@@ -133,25 +140,33 @@ def _head(network: QNetwork) -> nn.Linear | None:
 
 
 def _features(network: QNetwork) -> Callable[[Any], torch.Tensor]:
-    space, extractor = network.observation_space, network.features_extractor
-    is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-    is_stock = type(network) is QNetwork and type(extractor) is FlattenExtractor
-    if is_vector and is_stock and type(extractor.flatten) is nn.Flatten:
+    extractor = network.features_extractor
+    if type(network) is QNetwork and only_casts(network.observation_space, extractor):
         return torch.Tensor.float
     return partial(network.extract_features, features_extractor=extractor)
 
 
-def _as_relu_network(layers: list[Any]) -> ReluNetwork | None:
+def only_casts(space: spaces.Space[Any], extractor: nn.Module) -> bool:
+    """Whether the features are the observations as floats."""
+    is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+    return (
+        is_vector and type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten
+    )
+
+
+def as_perceptron(layers: list[Any]) -> Perceptron | None:
+    """None unless they are one."""
     linear, between = layers[::2], layers[1::2]
     normalised = all(type(layer) is Normalised for layer in between)
-    between = [layer.activation for layer in between] if normalised else between
+    kinds = {type(layer.activation if normalised else layer) for layer in between}
     is_simple = (
-        all(map(_is_plain_linear, linear))
-        and all(type(layer) is nn.ReLU for layer in between)
+        len(linear) > len(between)
+        and all(map(_is_plain_linear, linear))
+        and kinds in (set(), {nn.ReLU}, {nn.Tanh})
         # A tied parameter's gradient is a sum over its uses.
         and len({p for layer in linear for p in layer.parameters()}) == 2 * len(linear)
     )
-    return ReluNetwork(linear, normalised) if is_simple else None
+    return Perceptron(linear, normalised, tanh=nn.Tanh in kinds) if is_simple else None
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
