@@ -66,6 +66,24 @@ EVAL_ENVS = {
 }
 
 
+def test_a_copy_rests_once_its_episode_is_counted():
+    steps = []
+
+    def counting():
+        return gymnasium.wrappers.TransformReward(cartpole(), lambda r: steps.append(r) or r)
+
+    env = make_vec_env(counting, 4)
+    copies, callback = list(env.envs), ForgettingCallback(env, n_eval_episodes=6)
+    model = small(PPO, policy_kwargs=LINEAR)
+    steer(model, is_good=True)
+    model.policy.action_net.weight.data[1, 3] = 0  # The pole then falls sooner or later.
+    model.learn(0, callback)
+    (mean,) = callback.history.evaluations["return"]
+    assert mean == pytest.approx(plain_returns(model, 6))
+    assert 0 < len(steps) - round(6 * mean) <= 6  # at most one step of each copy that rests
+    assert env.envs == copies
+
+
 @pytest.mark.parametrize("discounted", [False, True])
 @pytest.mark.parametrize("kind", EVAL_ENVS)
 def test_the_return_equals_plain_rollouts(kind, discounted):

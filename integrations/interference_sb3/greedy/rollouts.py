@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import gymnasium
@@ -18,6 +20,10 @@ from stable_baselines3.common.vec_env import (
 
 from interference_sb3.environments import as_vector_env
 from interference_sb3.greedy.acrobot import BatchedAcrobot
+from interference_sb3.greedy.resting import resting_copies
+
+_Step = tuple[np.ndarray, np.ndarray, Any]
+"""The rewards, the ends of episodes and the infos."""
 
 
 def evaluation_env(name: str, count: int, **options: Any) -> VecEnv | VectorEnv[Any, Any, Any]:
@@ -88,32 +94,56 @@ class GreedyRollouts:
                 setattr(self._normaliser, setting, copy.deepcopy(getattr(training, setting, None)))
         first_actions = copy.deepcopy(self._actions)
         first_actions.seed(seed)
-        masked, is_scored = takes_masks(model), self._is_monitored and gamma == 1
         count, returns = self._env.num_envs, []
         for first in range(0, self._episodes, count):
-            observations, state = self._reset(seed + first), None
-            totals, running = np.zeros(count), np.arange(first, first + count) < self._episodes
-            for step in range(max_steps):
-                if training is not None and self._normaliser is None:
-                    observations = training.normalize_obs(observations)
-                options = {"action_masks": self._action_masks()} if masked else {}
-                actions, state = model.predict(observations, state, deterministic=True, **options)
-                if random_first and not step:
-                    actions = random_actions(first_actions, count, options.get("action_masks"))
-                observations, rewards, done, infos = self._step(actions)
-                totals += np.where(running, gamma**step * rewards, 0)
-                if is_scored:
-                    # As in `evaluate_policy`: the whole game's score, before any reward wrapper.
-                    done = np.array(["episode" in info for info in infos])
-                    for env in np.flatnonzero(running & done):
-                        totals[env] = infos[env]["episode"]["r"]
-                running &= ~done
-                if not running.any():
-                    break
-            if is_scored and running.any():
-                totals[running] = self._unfinished_scores()[running]
-            returns.append(totals)
+            observations = self._reset(seed + first)
+            counted = np.arange(first, first + count) < self._episodes
+            opening = first_actions if random_first else None
+            with resting_copies(self._env) as rest:
+                rest(~counted)
+                steps = islice(self._steps(model, observations, opening), max_steps)
+                returns.append(self._totals(steps, counted, gamma, rest))
         return np.concatenate(returns)[: self._episodes]
+
+    def _steps(self, model: Any, observations: Any, opening: Any) -> Iterator[_Step]:
+        """Greedy ones without end. The first action is drawn from `opening`, if that is a space."""
+        training = model.get_vec_normalize_env() if self._normaliser is None else None
+        masked, state = takes_masks(model), None
+        while True:
+            if training is not None:
+                observations = training.normalize_obs(observations)
+            options = {"action_masks": self._action_masks()} if masked else {}
+            actions, state = model.predict(observations, state, deterministic=True, **options)
+            if opening is not None:
+                actions = random_actions(opening, self._env.num_envs, options.get("action_masks"))
+                opening = None
+            observations, rewards, done, infos = self._step(actions)
+            yield rewards, done, infos
+
+    def _totals(
+        self,
+        steps: Iterator[_Step],
+        running: np.ndarray,
+        gamma: float,
+        rest: Callable[[np.ndarray], None],
+    ) -> np.ndarray:
+        """The return of the first episode of each copy that is `running`."""
+        totals, is_scored = np.zeros(len(running)), self._is_monitored and gamma == 1
+        for step, (rewards, done, infos) in enumerate(steps):
+            totals += np.where(running, gamma**step * rewards, 0)
+            # As in `evaluate_policy`: the whole game's score, before any reward wrapper.
+            ended = running & (["episode" in info for info in infos] if is_scored else done)
+            if not ended.any():
+                continue
+            if is_scored:
+                totals[ended] = [infos[env]["episode"]["r"] for env in np.flatnonzero(ended)]
+            running = running & ~ended
+            if not running.any():
+                return totals
+            rest(ended)
+        if is_scored:
+            totals[running] = self._unfinished_scores()[running]
+        return totals
 
     def _unfinished_scores(self) -> np.ndarray:
         if self._vec_monitor is not None:
