@@ -1,12 +1,15 @@
 """`inspect` on real checkpoints. Their weights are set by hand, so that no test needs luck."""
 
 import itertools
+import pickle
 import random
 import subprocess
 import sys
 import textwrap
 import zipfile
+import zlib
 from importlib import import_module
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 import torch
 from sb3_contrib import ARS, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
@@ -33,6 +37,7 @@ from interference_monitor.diagnosis import Cause
 from interference_sb3 import inspect_checkpoints, steady
 from interference_sb3.greedy.rollouts import random_actions
 from interference_sb3.inspection import trial
+from interference_sb3.inspection.files import Skimmed
 from runs import ALGORITHMS, CRITICS, small
 
 OURS = [interference_sb3.DQN, interference_sb3.FQI, interference_sb3.API]
@@ -220,6 +225,51 @@ def test_schedules_stay_where_they_were_saved(monkeypatch):
     rates.clear()
     assert "nearly run out" in " ".join(inspected(model).info.notes)
     np.testing.assert_allclose(rates, [1e-4] * 8)
+
+
+def test_a_large_buffer_is_checked_without_its_data_and_refused_before_any_episode(monkeypatch):
+    model = small(DQN, buffer_size=200_000).learn(32)
+    model.replay_buffer.observations[-1] = 7
+    model.save_replay_buffer("buffer")
+    seen, load = [], DQN.load_replay_buffer
+
+    def noting(model, source):
+        load(model, source)
+        seen.append(isinstance(source, Skimmed) or model.replay_buffer.observations[-1].mean())
+
+    monkeypatch.setattr(DQN, "load_replay_buffer", noting)
+    assert inspected(model, "CartPole-v1", buffer="buffer").measured
+    assert seen == [True, 7]
+    file = Path("buffer.pkl")
+    file.write_bytes(file.read_bytes()[:2_000_000])
+    monkeypatch.setattr(trial, "play", None)
+    with pytest.raises(ValueError, match="cannot be read as a replay buffer"):
+        inspected(model, "CartPole-v1", buffer="buffer")
+
+
+def test_skimming_reads_all_but_large_arrays():
+    array, few = np.random.default_rng(0).random(500_000), np.arange(50_000)
+    with Path("arrays").open("wb") as file:  # `dumps` would leave a copy in freed memory.
+        pickle.dump([array, few], file, pickle.HIGHEST_PROTOCOL)
+    with Skimmed(Path("arrays")) as file:
+        skimmed, kept = pickle.load(file)
+    assert skimmed.shape == array.shape
+    assert (skimmed == array).mean() < 0.5
+    np.testing.assert_array_equal(kept, few)
+
+
+class Compressed(ReplayBuffer):
+    def __getstate__(self):
+        return zlib.compress(pickle.dumps(vars(self)), level=0)
+
+    def __setstate__(self, state):
+        vars(self).update(pickle.loads(zlib.decompress(state)))
+
+
+def test_a_buffer_that_cannot_be_skimmed_is_not_refused():
+    model = small(DQN, buffer_size=100_000, replay_buffer_class=Compressed).learn(32)
+    model.save_replay_buffer("buffer")
+    assert inspected(model, "CartPole-v1", buffer="buffer").measured
 
 
 def test_a_checkpoints_own_statistics_and_buffer_are_found():

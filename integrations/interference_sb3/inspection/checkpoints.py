@@ -58,7 +58,7 @@ def inspect_checkpoints(
         tasks = [Task(one, env) for one in saved]
         for one, task in zip(saved, tasks, strict=True):  # Refuse bad input before the long part.
             with task.environment(one.n_envs if one.files.buffer else 1, seed) as built:
-                one.load_buffer(one.load(built, buffer_size=1))
+                one.check_buffer(one.load(built, buffer_size=1))
         runs: list[_Run] = []
         for number, (one, task) in enumerate(zip(saved, tasks, strict=True), 1):
             name = f"{one.files.model.name} ({number} of {len(saved)})"

@@ -1,16 +1,18 @@
 """Finds checkpoints, and the files that SB3's callbacks and RL Zoo write beside them."""
 
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _PERIODIC = re.compile(r"(.*)_(\d+_steps)")
+_LARGE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,19 @@ class Files:
     vecnormalize: Path | None
     zoo: Path | None
     """The folder in which RL Zoo keeps the run's `config.yml` and `args.yml`."""
+
+
+class Skimmed(io.BufferedReader):
+    """A pickle whose large arrays get their shapes but no data, which takes no time or memory."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+
+    def readinto(self, array: Any, /) -> int:
+        if len(array) < _LARGE_BYTES:
+            return super().readinto(array)
+        self.seek(len(array), io.SEEK_CUR)  # Past the end of a cut-off file, the next read fails.
+        return len(array)
 
 
 def find_files(

@@ -16,7 +16,7 @@ from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from interference_sb3 import internals, policies, steady
-from interference_sb3.inspection.files import Files, reading
+from interference_sb3.inspection.files import Files, Skimmed, reading
 from interference_sb3.value_based import algorithms
 
 _MODEL = "a model that SB3 saved"
@@ -81,13 +81,25 @@ class Saved:
         model.logger.set_level(DISABLED)
         return model
 
-    def load_buffer(self, model: Any) -> None:
+    def check_buffer(self, model: Any) -> None:
+        """Refuse what `load_buffer` would, without reading gigabytes. It uses `model` up."""
+        if self.files.buffer is None:
+            return
+        own = model.replay_buffer
+        try:
+            with Skimmed(self.files.buffer) as file:
+                self.load_buffer(model, file)
+        except (OSError, ValueError):  # A class of the user's may need its data to be unpickled.
+            model.replay_buffer = own
+            self.load_buffer(model)
+
+    def load_buffer(self, model: Any, file: Skimmed | None = None) -> None:
         """If there is one."""
         if (path := self.files.buffer) is None:
             return
         own = model.replay_buffer
         with reading(path, "a replay buffer"):
-            model.load_replay_buffer(path)
+            model.load_replay_buffer(file or path)
         loaded: ReplayBuffer = model.replay_buffer
         for name in ("observation_space", "action_space", "n_envs"):
             if (theirs := getattr(loaded, name)) != (ours := getattr(own, name)):
