@@ -1,14 +1,8 @@
 """`inspect` on the final checkpoints of the findings' runs, against the live monitor's summary."""
 
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 
 from benchmarks.findings import truth
 from benchmarks.findings.report import SEEDS
@@ -79,24 +73,3 @@ def show(results: list[Compared]) -> None:
 def _share(flags: list[object]) -> str:
     count = sum(map(bool, flags))
     return f"{count} ({count / max(len(flags), 1):.0%})"
-
-
-def times(_workloads: list[str], _scale: float) -> None:
-    """The whole command, on models with SB3's defaults, beside a process that only loads SB3."""
-
-    def seconds(code: str, *arguments: object) -> str:
-        began = time.perf_counter()
-        command = [sys.executable, "-c", code, *map(str, arguments)]
-        subprocess.run(command, check=True, capture_output=True)
-        return f"{time.perf_counter() - began:.2f}"
-
-    main = "from interference_monitor.cli import main; main()"
-    header("Time of the command", "Command", "Seconds")
-    row("importing SB3", seconds("import stable_baselines3"))
-    row("`--help`", seconds(main, "--help"))
-    tasks = dict.fromkeys((DQN, A2C, PPO), "CartPole-v1") | dict.fromkeys((SAC, TD3), "Pendulum-v1")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.zip"
-        for algorithm, task in tasks.items():
-            algorithm("MlpPolicy", task, seed=0).learn(210).save(path)
-            row(f"{algorithm.__name__} on {task}", seconds(main, "inspect", path, "--env", task))

@@ -1,9 +1,10 @@
-"""Records of any length, made of a short real run's rows."""
+"""Records and buffers of any length, made of a short real run's rows."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks.workloads import WORKLOADS
 from interference_monitor import History, grouped
@@ -42,3 +43,11 @@ def write_record(short: History, folder: Path, windows: int, updates: int, seed:
         episodes = grouped(list(zip(steps, returns, strict=True)), index * len(returns))
         info = replace(info, updates=(index + 1) * updates, timestep=end)
         writer.write_window(Window(columns, part.tobytes(), None, None, None, episodes), info)
+
+
+def fill(buffer: ReplayBuffer) -> None:
+    """With its own transitions, over and over."""
+    for name in ("observations", "next_observations", "actions", "rewards", "dones"):
+        array = getattr(buffer, name)
+        array[:] = np.resize(array[: buffer.pos], array.shape)
+    buffer.full = True

@@ -43,12 +43,10 @@ def _points(groups: Sequence[Group]) -> list[dict[str, object]]:
             greedy = {f"greedy/{name}": column for name, column in (run.evaluations or {}).items()}
             by_step: dict[int, list[dict[str, object]]] = {}
             for table, steps in ((run.windows, "timestep"), (greedy, "greedy/timestep")):
-                for index, step in enumerate(table.get(steps, ())):
-                    cells = {
-                        n: c[index]
-                        for n, c in table.items()
-                        if n != steps and not math.isnan(c[index])
-                    }
+                columns = {name: column.tolist() for name, column in table.items()}
+                for step, *values in zip(columns.pop(steps, ()), *columns.values(), strict=True):
+                    pairs = zip(columns, values, strict=True)
+                    cells = {name: value for name, value in pairs if not math.isnan(value)}
                     alike = by_step.setdefault(step, [])
                     if alike and table is greedy:
                         alike[-1].update(cells)
