@@ -17,7 +17,6 @@ from benchmarks import (
     scaling,
     steady,
     steady_tables,
-    thinning,
     transfer,
     transfer_cost,
 )
@@ -27,7 +26,6 @@ from benchmarks.workloads import WORKLOADS
 PARTS = {
     "cost": cost.run,
     "precision": precision.run,
-    "thinning": thinning.run,
     "growth": growth.run,
     "algorithms": algorithms.run,
     "learning": learning.check_defaults,

@@ -203,7 +203,7 @@ class Watch:
             self._measure_start(evaluator, self._next_update(learner, 1))
         if evaluator.actor and run.windows.is_empty:
             evaluator.actor.before_update(progress.updates)
-        if one_in := run.chooser.stands_for():
+        if one_in := run.chooser.stands_for(evaluator.gauge.step):
             evaluator.snapshots.save_start(len(self._queue))
             self._begun = self._next_update(learner, one_in)
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from interference_monitor.learning import products
+from interference_monitor import products
 from interference_sb3 import API, DQN, InterferenceCallback
 from runs import changed, small, weights
 

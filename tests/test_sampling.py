@@ -1,4 +1,4 @@
-"""The reservoir, the probe, the schedule, and statistics of a share of updates."""
+"""The reservoir and the probe."""
 
 import numpy as np
 import pytest
@@ -6,15 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interference_monitor import History, RunInfo, Transitions, measures
-from interference_monitor.diagnosis import summarise
-from interference_monitor.results.history import packed_type
+from interference_monitor import Transitions, measures
 from interference_monitor.sampling.probe import ProbeSampler, Scores, draw_systematic
 from interference_monitor.sampling.reservoir import Reservoir
-from interference_monitor.sampling.schedule import RUN_LENGTH, Schedule
-from interference_monitor.sampling.statistics import UpdateSample
 from interference_sb3 import InterferenceCallback
-from reference import tail
 from runs import Every, assert_same_tables, small
 
 
@@ -93,74 +88,6 @@ def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
         assert values.std() < changes.std() / np.sqrt(1_000)
 
 
-def schedule_of(one_in, count, seed=0):
-    schedule = Schedule(np.random.default_rng(seed))
-    return np.array([schedule.measures_next(one_in) for _ in range(count)])
-
-
-def test_every_update_has_the_same_chance():
-    periods = schedule_of(5, 4_000 * 5 * RUN_LENGTH).reshape(4_000, -1)
-    assert (periods.sum(axis=1) == RUN_LENGTH).all()
-    np.testing.assert_allclose(periods.mean(axis=0), 0.2, atol=0.025)
-
-
-@given(st.lists(st.floats(0, 1e6), min_size=1, max_size=50))
-def test_with_all_updates_the_tail_is_the_plain_one(values):
-    values = np.array(values)
-    estimate = UpdateSample(np.arange(len(values)), np.ones(len(values))).tail_mean(values)
-    assert estimate.weights @ values == pytest.approx(tail(values))
-    assert measures.tail_mean(values) == pytest.approx(tail(values))
-    assert estimate.variance == 0
-
-
-def test_the_tail_of_a_share_does_not_read_low():
-    rng, corrected, plain, true = np.random.default_rng(0), [], [], []
-    for seed in range(1_500):
-        values = np.maximum(np.repeat(rng.normal(size=32), 4) + rng.normal(size=128), 0)
-        rows = np.flatnonzero(schedule_of(8, 128, seed))
-        weights = UpdateSample(rows, np.full(len(rows), 8)).tail_mean(values[rows]).weights
-        corrected.append(weights @ values[rows])
-        plain.append(tail(values[rows]))
-        true.append(tail(values))
-    assert np.mean(plain) < 0.9 * np.mean(true)
-    assert np.mean(corrected) == pytest.approx(np.mean(true), rel=0.05)
-
-
-@given(
-    st.lists(st.tuples(st.floats(-1, 1e6), st.integers(1, 60)), min_size=1, max_size=120),
-    st.integers(1, 40),
-)
-def test_mean_tail_and_max_are_in_order_for_any_sample(updates, iteration):
-    changes, one_in = map(np.array, zip(*updates, strict=True))
-    packed = np.zeros(len(updates), packed_type(1))
-    packed["blocks"][:, 0], packed["one_in"], packed["update"] = changes, one_in, one_in.cumsum()
-    packed["iteration"] = np.arange(len(updates)) // iteration
-    history = History(RunInfo(["all"], updates=one_in.sum(), longest_iteration=200))
-    history.add_updates(packed)
-    harm, summary = np.maximum(changes, 0), summarise(history)
-    sample = UpdateSample(packed["update"], one_in)
-    assert_in_order(
-        sample.mean(harm).weights @ harm, sample.tail_mean(harm).weights @ harm, max(harm)
-    )
-    assert_in_order(summary.mean_interference, summary.interference, summary.worst[0])
-    largest = np.maximum.reduceat(harm, np.arange(0, len(harm), iteration))
-    assert_in_order(*map(history.iterations.get, ("mean_interference", "interference")), largest)
-
-
-def test_the_curves_of_a_sampled_run_are_in_order():
-    callback = InterferenceCallback(measure_every=10, window=200)
-    small(train_freq=1, learning_rate=1e-2).learn(2_000, callback=callback)
-    windows = callback.history.windows
-    assert_in_order(windows["mean"], windows["tail"], windows["max"])
-    assert (windows["mean"] < windows["tail"]).any()
-    assert (windows["tail"] < windows["max"]).any()
-
-
-def assert_in_order(*values):
-    """Up to the rounding of a weighted sum."""
-    assert (np.diff(values, axis=0) >= -1e-12 * np.max(values) - 1e-300).all()
-
-
 def test_a_tiny_change_on_a_large_value_keeps_its_sign():
     before = torch.full((1_000,), 100.0)
     after = torch.nextafter(before, torch.tensor(200.0))
@@ -218,35 +145,3 @@ def test_history_takes_at_most_64_bytes_an_update():
     callback = InterferenceCallback()
     small(train_freq=50, gradient_steps=50).learn(600, callback=callback)
     assert callback.history.nbytes <= 64 * callback.summary().measured
-
-
-def across_iterations(harm, one_in, seed=0, whole=0):
-    rows = np.zeros(len(harm), packed_type(1))
-    rows["update"], rows["iteration"] = np.arange(len(harm)) + 1, np.arange(len(harm)) // 200
-    rows["blocks"][:, 0], rows["one_in"] = harm, one_in
-    history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
-    rows["one_in"][:whole] = 1
-    history.add_updates(rows[schedule_of(one_in, len(harm), seed) | (rows["one_in"] == 1)])
-    return summarise(history).interference
-
-
-def test_interference_across_iterations_does_not_grow_with_sampling_noise():
-    harm = np.random.default_rng(0).lognormal(size=60_000)
-    assert across_iterations(harm, 10) == pytest.approx(across_iterations(harm, 1), rel=0.1)
-
-
-@pytest.mark.parametrize("scale", [1, 1e75])  # the square of a float32
-def test_interference_across_iterations_keeps_the_bad_iterations_of_a_share(scale):
-    rng = np.random.default_rng(0)
-    harm = scale * np.repeat(rng.lognormal(sigma=1.5, size=100), 200) * rng.exponential(size=20_000)
-    true = tail([tail(iteration) for iteration in harm.reshape(100, 200)])
-    assert across_iterations(harm, 1) == pytest.approx(true)
-    shares = [across_iterations(harm, 10, seed) for seed in range(20)]
-    assert np.mean(shares) == pytest.approx(true, rel=0.1)
-
-
-@pytest.mark.parametrize(("one_in", "whole"), [(10, 2_000), (35, 0), (50, 0)])
-def test_interference_across_iterations_with_a_changing_or_a_tiny_share(one_in, whole):
-    harm = np.random.default_rng(0).lognormal(size=20_000)
-    shares = [across_iterations(harm, one_in, seed, whole) for seed in range(10)]
-    assert np.mean(shares) == pytest.approx(across_iterations(harm, 1), rel=0.15)

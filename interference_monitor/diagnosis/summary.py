@@ -176,7 +176,7 @@ class Summary:
             yield "On eval_set", f"the squared TD error was {errors}"
 
     def _the_harm(self) -> Iterator[tuple[str, str]]:
-        if self.interference is not None and self.worst is not None:
+        if self.mean_interference is not None and self.worst is not None:
             figures = (
                 f"an update adds {self.mean_interference:.3g} to the squared TD error of past "
                 "transitions on average (improvements count as 0)"
@@ -192,7 +192,8 @@ class Summary:
             yield "Layers", fact
 
     def _the_extremes(self, worst: float, timestep: int) -> str:
-        stretches = f", {self.interference:.3g} in the worst stretches"
+        tail = self.interference
+        stretches = "" if tail is None else f", {tail:.3g} in the worst stretches"
         return stretches + (f", {worst:.3g} at most (timestep {timestep:,})" if worst else "")
 
     def _notes(self) -> Iterator[str]:
@@ -237,9 +238,9 @@ def summarise(history: History, greedy: History | None = None) -> Summary:
     case = Case(history, greedy, first_nan)
     windows = case.all_windows
     errors, churn = _relative_errors(windows), known(windows, "policy_churn")[1]
-    changes = zip(history.info.blocks, packed["blocks"].T, strict=True)
+    changes = zip(history.info.blocks, packed["blocks"].T * packed["one_in"], strict=True)
     percentages = block_percentages({block: column[finite] for block, column in changes})
-    interference, mean = across_iterations(packed, labels) or (None, None)
+    interference, mean = across_iterations(packed, labels)
     returns = Returns.of(windows, greedy.evaluations if greedy else None)
     return Summary(
         info=history.info,

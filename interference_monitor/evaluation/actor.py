@@ -17,7 +17,7 @@ from interference_monitor.interception import Function, Intercept
 from interference_monitor.td import Batch, Learner
 
 SATURATED_BEYOND = 0.98
-_UPDATES_PER_CHURN_SAMPLE = 32
+_UPDATES_PER_CHURN_SAMPLE, _MEASURED_PER_CHURN_SAMPLE = 32, 8
 _MAX_CHURN_SAMPLES = 4
 _OWN_STATES = 3
 
@@ -33,6 +33,12 @@ def action_distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.is_floating_point():
         return (first - second).abs().mean(dim=1) / 2
     return (first != second).any(dim=1).float()
+
+
+def churn_samples(updates: int, measured: int) -> int:
+    """Each costs about as much as a measured update, so they stay a small part of those."""
+    by_cost = math.ceil(measured / _MEASURED_PER_CHURN_SAMPLE)
+    return min(math.ceil(updates / _UPDATES_PER_CHURN_SAMPLE), by_cost, _MAX_CHURN_SAMPLES)
 
 
 class ActorSignals:
@@ -55,9 +61,9 @@ class ActorSignals:
             self._states.append(self._live_state())
             self._next_update = number + self._learner.actor_period
 
-    def take(self, updates: int, batches: Batches) -> dict[str, float]:
-        """Churn over a few of the saved `updates`, and the other signals after the last."""
-        steps, state = self._steps_and_end(updates)
+    def take(self, places: Sequence[int], last: int, batches: Batches) -> dict[str, float]:
+        """Churn over the saved updates at `places`, and the other signals after the `last`."""
+        steps, state = self._steps_and_end(places, last)
         earlier, self._last_state = self._last_state, state.clone()
         seen = _HeadInputs()
         actions = self._actions(state, batches, None if self._learner.actor is None else seen)
@@ -78,15 +84,15 @@ class ActorSignals:
             signals["policy_churn"] = _mean(weights, torch.stack(changes).mean(dim=0))
         return signals
 
-    def _steps_and_end(self, updates: int) -> tuple[Sequence[Sequence[torch.Tensor]], torch.Tensor]:
+    def _steps_and_end(
+        self, places: Sequence[int], last: int
+    ) -> tuple[Sequence[Sequence[torch.Tensor]], torch.Tensor]:
         if self._is_separate:
             self.replica.follow_attributes()
             states, self._states = self._states, []
             return list(pairwise(states)), self._live_state()
-        count = min(math.ceil(updates / _UPDATES_PER_CHURN_SAMPLE), _MAX_CHURN_SAMPLES)
-        places = ((2 * sample + 1) * updates // (2 * count) for sample in range(count))
         after = self._snapshots.after.bytes
-        return [(self._snapshots.start_of(p), after[p]) for p in places], after[updates - 1]
+        return [(self._snapshots.start_of(p), after[p]) for p in places], after[last]
 
     def _live_state(self) -> torch.Tensor:
         self.replica.load_live()

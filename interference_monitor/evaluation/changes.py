@@ -72,6 +72,11 @@ class Measurements:
     signals: dict[str, float]
     """Companion signals, by their names in `History.windows`."""
 
+    @property
+    def span(self) -> int:
+        """How many updates the measured ones stand for."""
+        return sum(update.one_in for update in self.updates)
+
     def select(self, kept: np.ndarray) -> "Measurements":
         """Only the updates for which `kept` is true, with no worst update and no signals."""
         means = self.blocks[:, kept], self.squared_error[kept], self.value[kept]

@@ -56,10 +56,10 @@ def ranks(gram: torch.Tensor) -> tuple[float, float]:
     return srank, float(torch.special.entr(shares).sum().exp())
 
 
-def error_split(errors: torch.Tensor, probe: Probe) -> dict[str, float]:
+def error_split(errors: torch.Tensor, one_in: np.ndarray, probe: Probe) -> dict[str, float]:
     """The mean squared TD error of terminal transitions and of the others, if there are any."""
-    squares, weights = errors.square().mean(dim=(0, 2)).numpy(), probe.weights[:, 0].numpy()
-    terminal = probe.transitions.terminated
+    squares = np.average(errors.square().mean(dim=2).numpy(), axis=0, weights=one_in)
+    weights, terminal = probe.weights[:, 0].numpy(), probe.transitions.terminated
     return {
         f"squared_td_error/{kind}": float(np.average(squares[chosen], weights=weights[chosen]))
         for kind, chosen in (("terminal", terminal), ("other", ~terminal))
@@ -117,10 +117,10 @@ class Companions:
         low, high = (extremes + np.array(self._learner.reward_bonus(target))) / (1 - update.gamma)
         return {"q_low": min(0.0, float(low)), "q_high": max(0.0, float(high))}
 
-    def network_signals(self, updates: int, batches: Batches) -> dict[str, float]:
-        """Sizes, dormancy and rank after the last of the saved updates."""
+    def network_signals(self, place: int, batches: Batches) -> dict[str, float]:
+        """Sizes, dormancy and rank after one of the saved updates."""
         signals = {}
-        self._replica.state.copy_(self._snapshots.after.bytes[updates - 1])
+        self._replica.state.copy_(self._snapshots.after.bytes[place])
         seen = _Activity(self._layers, self._heads)
         for batch, weights in batches:
             with seen.weighing(weights):

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from interference_monitor.evaluation.actor import ActorSignals
+from interference_monitor.evaluation.actor import ActorSignals, churn_samples
 from interference_monitor.evaluation.blocks import partition
 from interference_monitor.evaluation.changes import Measurements, measurements_from
 from interference_monitor.evaluation.companions import Companions, error_sizes, error_split
+from interference_monitor.evaluation.gauge import StepGauge
 from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import snapshot_bytes, snapshots_for
@@ -38,6 +39,22 @@ class Saved:
     updates: Sequence[Update]
     same_start: np.ndarray
     same_target: np.ndarray
+
+    @property
+    def one_in(self) -> np.ndarray:
+        return np.array([update.one_in for update in self.updates])
+
+    @property
+    def last_usual(self) -> int:
+        """The place of the last update that was not picked for following a large step."""
+        one_in = self.one_in
+        return int(np.flatnonzero(one_in >= one_in.mean())[-1])
+
+    def evenly_spaced(self, count: int) -> list[int]:
+        """Places that are a fair sample of all the updates that the saved ones stand for."""
+        ends = self.one_in.cumsum()
+        marks = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
+        return [int(place) for place in np.searchsorted(ends, marks, side="right")]
 
     @property
     def target_moved(self) -> bool:
@@ -76,6 +93,7 @@ class Evaluator:
             self._values = ValuePasses(learner, network, structure, self.blocks, self._isolation)
             self._companions = Companions(learner, network, self.snapshots, structure)
             self.sizes = self._sizes(batch, example.nbytes)
+        self.gauge = StepGauge(network, structure)
 
     def is_outdated(self) -> bool:
         return any(replica.is_outdated() for replica in self._replicas)
@@ -93,6 +111,7 @@ class Evaluator:
                 parts = self._learner, self._network, self._trace(), self.blocks
             self._values = ValuePasses(*parts, self._isolation)
         self._target.follow_attributes()
+        self.gauge.follow()
         self._isolation.seed(noise_seed)
         late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
         return Saved(updates, *self.snapshots.finish(len(updates), late_tensors))
@@ -190,13 +209,16 @@ class Evaluator:
 
     def _signals(self, saved: Saved, probe: Probe, errors: torch.Tensor) -> dict[str, float]:
         """The companions of the saved updates, whose TD errors are `errors`."""
-        count, last, companions = len(saved.updates), saved.updates[-1], self._companions
+        place, companions = saved.last_usual, self._companions
+        last = saved.updates[place]
         batches = self._weighted_batches(probe, last)
-        signals = error_split(errors, probe) | companions.network_signals(count, batches)
-        signals |= error_sizes(errors[-1].mean(dim=1).numpy(), probe.weights[:, 0].numpy())
+        signals = error_split(errors, saved.one_in, probe)
+        signals |= companions.network_signals(place, batches)
+        signals |= error_sizes(errors[place].mean(dim=1).numpy(), probe.weights[:, 0].numpy())
         if self.actor and errors[-1].isfinite().all():  # The argmax of NaN never changes.
-            signals |= self.actor.take(count, batches)
-        target = self._target_of(saved, count - 1)
+            samples = churn_samples(int(saved.one_in.sum()), len(saved.updates))
+            signals |= self.actor.take(saved.evenly_spaced(samples), place, batches)
+        target = self._target_of(saved, place)
         signals |= self._learner.signals(target)
         if probe.reservoir is not None:  # Another task's rewards would say nothing of this Q.
             signals |= companions.value_bounds(probe.reservoir.transitions, last, target)
@@ -209,7 +231,7 @@ class Evaluator:
             )
             for place, update in enumerate(saved.updates)
         ]
-        change, cosine = np.mean(products, axis=0)
+        change, cosine = np.average(products, axis=0, weights=saved.one_in)
         return {"first_order_change": change, "gradient_cosine": cosine}
 
     def _weighted_batches(self, probe: Probe, update: Update) -> list[tuple[Batch, torch.Tensor]]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from interference_monitor.learning import products
+from interference_monitor import products
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")

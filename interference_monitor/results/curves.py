@@ -10,7 +10,7 @@ import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
-from interference_monitor.sampling.statistics import Estimate, UpdateSample
+from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
 
 # For each curve, the relative and the absolute variances of its last points.
 RecentErrors: TypeAlias = dict[str, deque[tuple[float, float]]]
@@ -23,23 +23,20 @@ def curves_of(
     parts: Sequence[Measurements], blocks: Sequence[str], recent: RecentErrors
 ) -> dict[str, float]:
     """Every curve is NaN if any update was not finite. This adds to `recent`."""
-    updates = [update for part in parts for update in part.updates]
-    sample = UpdateSample(*np.array([(update.number, update.one_in) for update in updates]).T)
+    one_in = np.array([update.one_in for part in parts for update in part.updates])
+    is_whole = one_in.max() == 1
     changes = np.concatenate([part.blocks for part in parts], axis=1)
     totals = changes[:, :, 0].sum(axis=0)
     nonfinite = int(np.isnan(totals).sum())
     curves = {}
-    for name, series, estimate in _estimates(
-        sample, parts, dict(zip(blocks, changes, strict=True))
-    ):
-        sums = estimate.weights @ series
-        curves[name], variance = float(sums[0]), float(estimate.variance)
-        if name not in ("max", "q") and not sample.is_whole:
+    for name, sums, left_out in _estimates(parts, one_in, blocks, changes):
+        curves[name], variance = float(sums[0]), float(left_out)
+        if name not in ("max", "q", "squared_td_error") and not is_whole:
             errors = recent.setdefault(name, deque(maxlen=_POOLED_WINDOWS))
             variance = _steadied(curves[name], variance, errors)
         curves[STDERR + name] = math.sqrt(sums[1:] @ sums[1:] / len(sums[1:]) + variance)
-    curves["harmful_share"] = float(np.mean(totals > 0))
-    counts: dict[str, float] = {"updates": len(updates), "nonfinite": nonfinite}
+    curves["harmful_share"] = float(one_in @ (totals > 0) / one_in.sum())
+    counts: dict[str, float] = {"updates": len(one_in), "nonfinite": nonfinite}
     return counts | (dict.fromkeys(curves, math.nan) if nonfinite else curves)
 
 
@@ -54,24 +51,29 @@ def _steadied(value: float, variance: float, recent: deque[tuple[float, float]])
 
 
 def _estimates(
-    sample: UpdateSample, parts: Sequence[Measurements], by_block: dict[str, np.ndarray]
-) -> Iterator[tuple[str, np.ndarray, Estimate]]:
-    harm = _clipped(np.sum(list(by_block.values()), axis=0))
-    yield "tail", harm, sample.tail_mean(harm[:, 0])
-    yield "mean", harm, sample.mean(harm[:, 0])
-    unseen = 0.0 if sample.is_whole else math.nan  # A sample cannot bound what it left out.
-    yield "max", harm, Estimate(np.arange(len(harm)) == harm[:, 0].argmax(), unseen)
-    for block, changes in by_block.items():
-        harm = _clipped(changes)
-        yield f"block/{block}", harm, sample.tail_mean(harm[:, 0])
+    parts: Sequence[Measurements], one_in: np.ndarray, blocks: Sequence[str], changes: np.ndarray
+) -> Iterator[tuple[str, np.ndarray, float]]:
+    """Each curve's value with the probe's deviations, and the variance from sampling updates."""
+    harm = _clipped(np.concatenate([changes.sum(axis=0, keepdims=True), changes]))
     squared_error = np.concatenate([part.squared_error for part in parts])
-    yield "squared_td_error", squared_error, sample.mean(squared_error[:, 0])
-    value = np.concatenate([part.value for part in parts])
-    yield "q", value, sample.mean(value[:, 0])
+    levels = np.stack([harm[0], squared_error, np.concatenate([part.value for part in parts])])
+    tails, means = tail_of_all(harm[..., 0], one_in), mean_of_all(levels[..., 0], one_in)
+    (tail, *by_block), (mean, error, value) = (
+        zip(np.einsum("cu,cud->cd", estimate.weights, series), estimate.variance, strict=True)
+        for estimate, series in ((tails, harm), (means, levels))
+    )
+    yield "tail", *tail
+    yield "mean", *mean
+    unseen = 0.0 if one_in.max() == 1 else math.nan  # A sample cannot bound what it left out.
+    yield "max", harm[0, harm[0, :, 0].argmax()], unseen
+    for block, estimate in zip(blocks, by_block, strict=True):
+        yield f"block/{block}", *estimate
+    yield "squared_td_error", *error
+    yield "q", *value
 
 
 def _clipped(changes: np.ndarray) -> np.ndarray:
     """Clip the estimates at zero, and turn each deviation into that of the clipped estimate."""
-    clipped = pointwise_interference(changes[:, :1])
-    deviations = pointwise_interference(changes[:, :1] + changes[:, 1:]) - clipped
-    return np.hstack([clipped, deviations])
+    clipped = pointwise_interference(changes[..., :1])
+    deviations = pointwise_interference(changes[..., :1] + changes[..., 1:]) - clipped
+    return np.concatenate([clipped, deviations], axis=-1)

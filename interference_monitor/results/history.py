@@ -113,11 +113,12 @@ class History:
                 for position, block in enumerate(self.info.blocks)
             },
             "stderr": packed["stderr"].copy(),
+            "one_in": packed["one_in"].astype(np.int64),
         }
 
     @property
     def iterations(self) -> dict[str, np.ndarray]:
-        """A row per iteration that has a measured update, the unfinished last one included."""
+        """A row per iteration, the unfinished last one included. Thinly sampled ones are joined."""
         return iteration_table(*self.labelled_updates())
 
     def labelled_updates(self) -> tuple[np.ndarray, np.ndarray]:

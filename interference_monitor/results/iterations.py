@@ -1,69 +1,85 @@
 """Interference within each iteration and across them, from packed updates and their labels."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from interference_monitor.measures import pointwise_interference, tail_mean
-from interference_monitor.sampling.statistics import tail_share, tail_weights
+from interference_monitor.sampling.statistics import (
+    ENOUGH_FOR_A_TAIL,
+    mean_of_all,
+    tail_of_all,
+    tails_of_halves,
+)
 
-_FEWEST_FOR_A_TAIL = 16
+
+class _Rows(NamedTuple):
+    """Iterations, or groups of them, as spans of the packed updates."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    tails: np.ndarray
+    means: np.ndarray
+    halves: np.ndarray
+    is_sampled: np.ndarray
 
 
 def iteration_table(packed: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     """`History.iterations`."""
-    harm = pointwise_interference(packed["blocks"].sum(axis=1))
-    starts = np.flatnonzero(np.diff(labels, prepend=-1))
-    stops = np.append(starts, len(packed))[1:]
-    tails, means = np.empty((2, len(starts)))
-    for length in np.unique(stops - starts):  # Iterations of one length go together.
-        alike = np.flatnonzero(stops - starts == length)
-        spans = starts[alike, None] + np.arange(length)
-        values, one_in = harm[spans], packed["one_in"][spans]
-        masses = one_in / one_in.sum(axis=1, keepdims=True)
-        tails[alike] = (tail_weights(values, masses, tail_share(one_in)) * values).sum(axis=1)
-        means[alike] = (masses * values).sum(axis=1)
+    rows = _rows(packed, labels)
+    last = rows.stops - 1
     return {
-        "update": packed["update"][stops - 1],
-        "timestep": packed["timestep"][stops - 1],
-        "interference": tails,
-        "mean_interference": means,
-        "measured": stops - starts,
+        "update": packed["update"][last],
+        "timestep": packed["timestep"][last],
+        "interference": rows.tails,
+        "mean_interference": rows.means,
+        "measured": rows.stops - rows.starts,
+        "iterations": labels[last] - labels[rows.starts] + 1,
     }
 
 
-def across_iterations(packed: np.ndarray, labels: np.ndarray) -> tuple[float, float] | None:
+def across_iterations(packed: np.ndarray, labels: np.ndarray) -> tuple[float | None, float | None]:
     """The tail mean of the iterations' tails, and the mean of their means, which is never larger.
-
-    Sampled neighbours are joined until they hold enough updates for a tail.
-    """
-    if not len(packed):
-        return None
-    each = len(packed) / (1 + np.diff(labels).clip(min=0).sum())
-    joined = max(1, round(float(min(_FEWEST_FOR_A_TAIL / each, packed["one_in"].mean()))))
-    table = iteration_table(packed, labels // joined)
-    if np.isnan(table["interference"]).all():
-        return None
-    tail = _tail_across(table["interference"], table["measured"], packed)
-    return tail, float(np.nanmean(table["mean_interference"]))
-
-
-def _tail_across(tails: np.ndarray, counts: np.ndarray, packed: np.ndarray) -> float:
-    """The tail mean of the iterations' `tails`, each from the next `counts` updates.
 
     The worst of noisy estimates are partly noise. So each is first drawn towards their mean, until
     their spread is the part that two halves of the sample agree on.
     """
-    starts, finite = np.cumsum(counts) - counts, ~np.isnan(tails)
-    unmeasured = 1 - counts / np.add.reduceat(packed["one_in"], starts, dtype=np.int64)
-    sampled, tails = finite & (unmeasured > 0), tails[finite]
-    if not sampled.any():
-        return tail_mean(tails)
+    rows = _rows(packed, labels)
+    known = ~np.isnan(rows.tails)
+    if not known.any():
+        return None, None if np.isnan(rows.means).all() else float(np.nanmean(rows.means))
+    tails, noisy = rows.tails[known], rows.is_sampled[known]
+    odd, even = rows.halves[:, known & rows.is_sampled]
+    if noisy.any() and (spread := np.var(odd + even)):
+        reliability = max(0, 1 - np.var(odd - even) / spread)  # Rulon's
+        centre = tails[noisy].mean()
+        tails = np.where(noisy, centre + np.sqrt(reliability) * (tails - centre), tails)
+    return tail_mean(tails), float(rows.means[known].mean())
+
+
+def _rows(packed: np.ndarray, labels: np.ndarray) -> _Rows:
     harm = pointwise_interference(packed["blocks"].sum(axis=1))
-    is_odd_run = np.cumsum(np.diff(packed["update"], prepend=0) > 1) % 2 == 1
-    halves = np.fmax.reduceat(np.where([is_odd_run, ~is_odd_run], harm, np.nan), starts, axis=1)
-    odd, even = np.where(np.isnan(halves), halves[::-1], halves)[:, sampled]
-    noise, spread = np.var(odd - even), np.var(odd + even)  # Rulon's split-half reliability
-    pull = 1 - np.sqrt(1 - unmeasured[finite] * (min(noise / spread, 1) if spread else 0))
-    if not pull.any():
-        return tail_mean(tails)
-    # Towards this centre, the mean of the tails stays as it is.
-    return tail_mean(tails + pull * (np.average(tails, weights=pull) - tails))
+    starts = _row_starts(packed, labels)
+    stops = np.append(starts, len(packed))[1:]
+    (tails, means), halves = np.empty((2, 2, len(starts)))
+    is_sampled = np.empty(len(starts), dtype=bool)
+    for length in np.unique(stops - starts):  # Rows of one length go together.
+        alike = np.flatnonzero(stops - starts == length)
+        spans = starts[alike, None] + np.arange(length)
+        values, one_in = harm[spans], packed["one_in"][spans]
+        tails[alike] = tail_of_all(values, one_in).of(values)
+        means[alike] = mean_of_all(values, one_in).of(values)
+        halves[:, alike], is_sampled[alike] = tails_of_halves(values, one_in), one_in.max(1) > 1
+    return _Rows(starts, stops, tails, means, halves, is_sampled)
+
+
+def _row_starts(packed: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A sampled iteration with too few measured updates for a tail is joined with the next."""
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    gaps = np.cumsum((np.diff(packed["update"], prepend=0) > 1) | (packed["one_in"] > 1))
+    kept = starts[:1].tolist()
+    for start in starts[1:].tolist():
+        is_whole = gaps[start] == gaps[kept[-1]]
+        if is_whole or min(start - kept[-1], len(packed) - start) >= ENOUGH_FOR_A_TAIL:
+            kept.append(start)
+    return np.array(kept, dtype=np.int64)

@@ -159,7 +159,7 @@ class Windows:
     def _signals(self, parts: Sequence[Measurements]) -> dict[str, float]:
         signals = {}
         for name in dict.fromkeys(name for part in parts for name in part.signals):
-            having = [(p.signals[name], len(p.updates)) for p in parts if name in p.signals]
+            having = [(p.signals[name], p.span) for p in parts if name in p.signals]
             values, sizes = zip(*having, strict=True)
             if name in self._bounds:  # The widest so far, since Q remembers older scales of reward.
                 signals[name] = self._bounds[name] = max(self._bounds[name], *values, key=abs)

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from interference_monitor.sampling.schedule import RUN_LENGTH
 from interference_monitor.settings import MAX_ONE_IN, Settings
 from interference_monitor.td import Workload
 
@@ -106,7 +105,7 @@ def plan(settings: Settings, sizes: Sizes, misses: Misses, needed: float) -> Pla
         if _measuring_time(sizes, size, misses) <= _BUDGET_FOR_ALL * training:
             return Plan(size, 1)
     # The first update of a run can reuse neither the last one's values nor its targets.
-    start, target = (rate + (1 - rate) / RUN_LENGTH for rate in misses[:2])
+    start, target = (rate + (1 - rate) / 4 for rate in misses[:2])
     misses = Misses(start, target, misses.inputs)
     enough = min((size for size in choices if size >= needed), default=choices[0])
     for size in choices[choices.index(enough) :]:

@@ -1,6 +1,6 @@
 """Follows the budget's plan: which updates to save, when to measure them, and on what probe."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from interference_monitor.sampling import budget
 from interference_monitor.sampling.probe import Candidates, Probe, ProbeSampler, Scores, whole_probe
 from interference_monitor.sampling.reservoir import Reservoir
-from interference_monitor.sampling.schedule import Schedule, Update
+from interference_monitor.sampling.schedule import Odds, Schedule, Update
 from interference_monitor.settings import Settings
 
 # Reuse is assumed for this many updates, so that one early target sync does not set the share.
@@ -33,6 +33,7 @@ class Chooser:
     ) -> None:
         self._settings = settings
         self._sampler, self._schedule = ProbeSampler(probe_rng), Schedule(schedule_rng)
+        self._odds = Odds()
         self._after_rest = range(1, 1 + budget.UPDATES_AFTER_REST)
         self._may_enlarge = False
 
@@ -42,14 +43,16 @@ class Chooser:
         self._may_enlarge = budget.may_enlarge(self._settings, sizes.transition_bytes)
         self._replan()
 
-    def stands_for(self) -> int:
+    def stands_for(self, last_step: Callable[[], float]) -> int:
         """For how many updates the next one stands: 0 if it is not to be measured."""
-        schedule = self._schedule
-        return schedule.one_in if schedule.measures_next(self._plan.one_in) else 0
+        if self._plan.one_in == 1:
+            return 1
+        one_in = self._odds.one_in(1 / self._plan.one_in, last_step())
+        return one_in if self._schedule.takes(one_in) else 0
 
     def end_iteration(self, updates: int, length: int) -> None:
         """Note that the target changed after `updates` in all and `length` since it last did."""
-        if length >= budget.LONG_REST and self._schedule.one_in == 1:
+        if length >= budget.LONG_REST and self._plan.one_in == 1:
             self._after_rest = range(updates + 1, updates + 1 + budget.UPDATES_AFTER_REST)
 
     def is_due(self, queue: Sequence[Update], transitions: int) -> bool:

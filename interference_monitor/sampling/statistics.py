@@ -1,80 +1,97 @@
-"""Means and tail means of all updates, estimated from the share of them that was measured.
+"""Means and tail means of all updates, estimated from those that were measured.
 
-Each is a weighted mean of measured values, with no weight below 0, and a tail's weights favour
-the larger values. So mean ≤ tail ≤ max.
+Updates lie along the last axis, in the order of training, and each stands for `one_in` of them.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from interference_monitor.measures import TAIL_ONE_IN
 
-_MAX_GROUPS = 16
-# ½ suits independent values. Those of one run are alike, so they count for a little less.
-_TAIL_OFFSET = 0.65
-_ONLY_THE_LARGEST = 1e-9
+ENOUGH_FOR_A_TAIL = 16
+"""From this many sampled updates on, a tail has a bias of a few percent at most."""
+_FEWEST_FOR_A_TAIL = ENOUGH_FOR_A_TAIL // 2
+# A wider step would drop the spikes themselves, and then overcorrect.
+_WIDEST_STEP = 0.7
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """A statistic as a weighted sum of the measured values, and what leaving updates out adds."""
 
     weights: np.ndarray
-    variance: float = 0.0
+    variance: np.ndarray
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        total: np.ndarray = (self.weights * values).sum(axis=-1)
+        return total
 
 
-def tail_share(one_in: np.ndarray) -> np.ndarray:
-    """How much of a sample makes its tail: ⌈n/10⌉ of n if that is all, and else a little less.
-
-    The worst tenth of a sample is milder than that of the whole. If values fall off exponentially,
-    the largest k of n have a mean that depends on (k + ½)/(n + ½) alone, so that is kept.
-
-    >>> tail_share(np.array([[1] * 40, [12] * 40])).round(3).tolist()
-    [[0.1], [0.087]]
+def mean_of_all(values: np.ndarray, one_in: np.ndarray) -> Estimate:
     """
-    measured, total = one_in.shape[-1], one_in.sum(axis=-1, keepdims=True, dtype=np.int64)
-    scale = (measured + _TAIL_OFFSET) / (total + _TAIL_OFFSET)
-    count = (np.ceil(total / TAIL_ONE_IN) + _TAIL_OFFSET) * scale - _TAIL_OFFSET
-    share: np.ndarray = np.maximum(count / measured, _ONLY_THE_LARGEST)
-    return share
-
-
-def tail_weights(values: np.ndarray, masses: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Weights for the mean of the largest `share` of `values`, along the last axis."""
-    order = np.broadcast_to(np.argsort(-values, axis=-1), masses.shape)
-    filled = np.minimum(np.take_along_axis(masses, order, -1).cumsum(axis=-1), share)
-    weights: np.ndarray = np.empty_like(filled)
-    np.put_along_axis(weights, order, np.diff(filled, axis=-1, prepend=0) / share, -1)
-    return weights
-
-
-class UpdateSample:
-    """The measured updates of a window, with a jackknife for the error of leaving out the rest.
-
-    Neighbouring updates are alike, so the jackknife leaves out whole runs of them.
+    >>> values = np.array([8.0, 0.0])
+    >>> float(mean_of_all(values, np.array([1, 3])).of(values))
+    2.0
     """
+    masses = np.broadcast_to(one_in.astype(np.float64), values.shape)
+    return Estimate(masses / masses.sum(axis=-1, keepdims=True), _variance(values, masses))
 
-    def __init__(self, numbers: np.ndarray, one_in: np.ndarray) -> None:
-        self._unmeasured = 1 - len(numbers) / one_in.sum()
-        self.is_whole = not self._unmeasured
-        self._tail_share = tail_share(one_in)
-        groups = np.cumsum(np.diff(numbers, prepend=numbers[0]) > 1) % _MAX_GROUPS
-        count = 0 if self.is_whole or not groups.any() else groups.max() + 1
-        # The whole sample, then the sample without each group.
-        masses = one_in * (groups != np.arange(-1, count)[:, None])
-        self._masses = masses / masses.sum(axis=1, keepdims=True)
 
-    def mean(self, values: np.ndarray) -> Estimate:
-        return self._estimate(self._masses, values)
+def tail_of_all(values: np.ndarray, one_in: np.ndarray) -> Estimate:
+    """`measures.tail_mean` if all were measured, and NaN if too few were. Mean ≤ tail ≤ max.
 
-    def tail_mean(self, values: np.ndarray) -> Estimate:
-        """`measures.tail_mean` if all were measured."""
-        return self._estimate(tail_weights(values, self._masses, self._tail_share), values)
+    A sample's largest values stand for a tenth of the updates only on average. Too many of them
+    gain less than too few lose, so their mean reads low. That loss shows in how the sum bends
+    around a tenth, and is added back.
+    """
+    masses = np.broadcast_to(one_in.astype(np.float64), values.shape)
+    order = np.argsort(-values, axis=-1)
+    ordered, each = (np.take_along_axis(part, order, -1) for part in (values, masses))
+    filled = each.cumsum(axis=-1)
+    size = np.ceil(filled[..., -1:] / TAIL_ONE_IN)
 
-    def _estimate(self, weights: np.ndarray, values: np.ndarray) -> Estimate:
-        if not (groups := len(weights) - 1):
-            return Estimate(weights[0], 0.0 if self.is_whole else np.nan)
-        student = (groups - 1) / (groups - 3) if groups > 4 else 3  # the variance of t
-        spread = (groups - 1) * (weights[1:] @ values).var()
-        return Estimate(weights[0], float(student * self._unmeasured * spread))
+    plain = _first(size, each)
+    doubt = np.sqrt((plain * (each - 1)).sum(axis=-1, keepdims=True))
+    step = np.minimum(doubt, _WIDEST_STEP * size)
+    shares = (2 * plain - (_first(size - step, each) + _first(size + step, each)) / 2) / size
+    above_all = (shares * ordered).sum(axis=-1, keepdims=True) > ordered[..., :1]
+    shares = np.where(above_all & (doubt > 0), np.arange(values.shape[-1]) == 0, shares)
+    if values.shape[-1] < _FEWEST_FOR_A_TAIL:
+        shares[filled[..., -1] > values.shape[-1]] = np.nan
+    weights = np.empty_like(shares)
+    np.put_along_axis(weights, order, shares, -1)
+    # Where the tail begins is uncertain too, so the variance takes a low start.
+    start = np.where(filled - each < size + doubt, ordered, np.inf).min(axis=-1, keepdims=True)
+    return Estimate(weights, _variance(TAIL_ONE_IN * np.maximum(values - start, 0), masses))
+
+
+def tails_of_halves(values: np.ndarray, one_in: np.ndarray) -> np.ndarray:
+    """Plain tails of the odd and of the even sampled updates, on a new first axis.
+
+    How far the two agree tells how much of a tail is noise.
+    """
+    is_sampled, order = one_in > 1, np.argsort(-values, axis=-1)
+    is_odd = is_sampled.cumsum(axis=-1) % 2 == 1
+    masses = np.where(is_sampled, 2.0 * one_in * np.array([is_odd, ~is_odd]), 1)
+    size = np.ceil(one_in.sum(axis=-1, keepdims=True) / TAIL_ONE_IN)
+    shares = _first(size, np.take_along_axis(masses, order[None], -1)) / size
+    tails: np.ndarray = (shares * np.take_along_axis(values, order, -1)).sum(axis=-1)
+    return tails
+
+
+def _first(count: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """How much of each mass lies within the first `count`."""
+    within: np.ndarray = np.minimum(masses, np.maximum(count - masses.cumsum(axis=-1) + masses, 0))
+    return within
+
+
+def _variance(values: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """Of a weighted mean. The sample is spread evenly over time, so only neighbours' gaps count."""
+    total, is_sampled = masses.sum(axis=-1, keepdims=True), masses > 1
+    centred = values - (masses * values).sum(axis=-1, keepdims=True) / total
+    parts = centred * np.sqrt(masses * (masses - 1)) / total
+    parts = np.take_along_axis(parts, np.argsort(~is_sampled, axis=-1, kind="stable"), -1)
+    count = is_sampled.sum(axis=-1)
+    is_pair = np.arange(1, values.shape[-1]) < count[..., None]
+    gaps = np.square(np.diff(parts, axis=-1) * is_pair).sum(axis=-1)
+    return np.where(count == 1, np.nan, gaps / 2 * count / np.maximum(count - 1, 1))

@@ -1,0 +1,187 @@
+"""Which updates are measured, and what a share of them says about all."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from interference_monitor import History, RunInfo, measures
+from interference_monitor.diagnosis import summarise
+from interference_monitor.evaluation.changes import Measurements
+from interference_monitor.results.curves import curves_of
+from interference_monitor.results.history import packed_type
+from interference_monitor.sampling.schedule import Odds, Schedule, Update
+from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
+from interference_sb3 import InterferenceCallback
+from reference import tail
+from runs import random_transitions, small
+
+
+def taken(one_in, seed=0):
+    schedule = Schedule(np.random.default_rng(seed))
+    return np.array([schedule.takes(each) for each in one_in])
+
+
+def odds_of(steps, share):
+    odds = Odds()
+    return np.array([odds.one_in(share, step) for step in steps])
+
+
+def test_each_update_is_taken_with_exactly_its_chance():
+    one_in = [2, 3, 1, 7, 2, 2, 40, 3, 2, 5]
+    draws = np.array([taken(one_in, seed) for seed in range(4_000)])
+    np.testing.assert_allclose(draws.mean(axis=0), np.reciprocal(one_in, dtype=float), atol=0.025)
+    assert np.ptp(draws.sum(axis=1)) == 1
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        np.geomspace(1, 1e-8, 20_000),
+        np.geomspace(1e-8, 1, 20_000),
+        np.random.default_rng(0).lognormal(sigma=3, size=20_000),
+        np.tile([0, np.nan, np.inf, 1e200, 1e-200], 4_000),
+    ],
+)
+def test_the_chances_average_the_share_whatever_the_steps(steps):
+    assert np.mean(1 / odds_of(steps.tolist(), 0.05)) == pytest.approx(0.05, rel=0.06)
+
+
+@given(st.lists(st.floats(0, 1e6), min_size=1, max_size=50))
+def test_with_all_updates_the_tail_is_the_plain_one(values):
+    values = np.array(values)
+    estimate = tail_of_all(values, np.ones(len(values)))
+    assert estimate.of(values) == pytest.approx(tail(values))
+    assert measures.tail_mean(values) == pytest.approx(tail(values))
+    assert estimate.variance == 0
+
+
+@pytest.mark.parametrize("one_in", [8, 50])
+def test_the_tail_of_a_share_does_not_read_low_and_knows_its_error(one_in):
+    values = np.random.default_rng(0).normal(size=(1_000, 16 * one_in)).clip(0)
+    updates, recent, points = [Update(0, 0, 0, one_in, 0, 0.99, None)] * 16, {}, []
+    for sample in values[:, ::one_in]:
+        exact = np.column_stack([sample, np.zeros(16)])
+        curves = curves_of(
+            [Measurements(updates, exact[None], exact, exact, None, {})], "a", recent
+        )
+        points.append([curves[name] for name in ("tail", "mean", "stderr/tail", "stderr/mean")])
+    estimates, errors = np.hsplit(np.array(points), 2)
+    true = np.array([(tail(row), row.mean()) for row in values])
+    assert np.mean([tail(row) for row in values[:, ::one_in]]) < 0.9 * true[:, 0].mean()
+    np.testing.assert_allclose(estimates.mean(axis=0), true.mean(axis=0), rtol=0.06)
+    np.testing.assert_allclose(
+        (abs(estimates - true) < 1.645 * errors).mean(axis=0), 0.9, atol=0.05
+    )
+
+
+def test_too_small_a_sample_gives_no_tail():
+    callback = InterferenceCallback(measure_every=25, window=100)
+    small(train_freq=1).learn(100, callback=callback)
+    windows, summary = callback.history.windows, callback.summary()
+    assert np.isnan([windows["tail"], windows["block/head"]]).all()
+    assert np.isfinite([windows["mean"], windows["q"]]).all()
+    assert summary.interference is None
+    assert "on average" in str(summary)
+
+
+@given(
+    st.lists(st.tuples(st.floats(-1, 1e6), st.integers(1, 60)), min_size=8, max_size=120),
+    st.integers(1, 40),
+)
+def test_mean_tail_and_max_are_in_order_for_any_sample(updates, iteration):
+    changes, one_in = map(np.array, zip(*updates, strict=True))
+    packed = np.zeros(len(updates), packed_type(1))
+    packed["blocks"][:, 0], packed["one_in"], packed["update"] = changes, one_in, one_in.cumsum()
+    packed["iteration"] = np.arange(len(updates)) // iteration
+    history = History(RunInfo(["all"], updates=one_in.sum(), longest_iteration=200))
+    history.add_updates(packed)
+    harm, summary, table = np.maximum(changes, 0), summarise(history), history.iterations
+    mean, worst_tenth = (of_all(harm, one_in).of(harm) for of_all in (mean_of_all, tail_of_all))
+    assert_in_order(mean, worst_tenth, max(harm))
+    if summary.interference is not None:
+        assert_in_order(summary.mean_interference, summary.interference, summary.worst[0])
+    largest = np.maximum.reduceat(harm, table["measured"].cumsum() - table["measured"])
+    rows = np.array([table["mean_interference"], table["interference"], largest])
+    assert_in_order(*rows[:, ~np.isnan(rows[1])])
+
+
+def assert_in_order(*values):
+    """Up to the rounding of a weighted sum."""
+    assert (np.diff(values, axis=0) >= -1e-12 * np.max(values, initial=0) - 1e-300).all()
+
+
+def test_a_share_of_a_spiky_run_gives_the_figures_of_all_its_updates():
+    """Each sync of the target is followed by a few updates that do nearly all the harm."""
+    options = {"eval_set": random_transitions("Acrobot-v1", 64), "window": 1_000}
+    whole = InterferenceCallback(measure_every=1, **options)
+    shares = [
+        InterferenceCallback(measure_every=20, seed=s, name=f"s{s}", **options) for s in range(6)
+    ]
+    small(
+        env="Acrobot-v1",
+        policy_kwargs={"net_arch": [64, 64]},
+        train_freq=1,
+        learning_rate=1e-3,
+        target_update_interval=250,
+        exploration_final_eps=1.0,
+    ).learn(3_000, callback=[whole, *shares])
+
+    def figures(callback):
+        windows, summary = callback.history.windows, callback.summary()
+        curves = ("tail", "mean", "block/trunk", "harmful_share")
+        means = [np.nanmean(windows[name]) for name in curves]
+        return np.array([*means, summary.mean_interference, summary.block_percentages["trunk"]])
+
+    ratios = np.array([figures(share) / figures(whole) for share in shares])
+    np.testing.assert_allclose(ratios.mean(axis=0), 1, atol=0.15)
+    spikes = np.argsort(whole.history.updates["interference"])[-15:] + 1
+    caught = [np.isin(spikes, share.history.updates["update"]).mean() for share in shares]
+    assert np.mean(caught) > 5 / 20
+    for share in shares:
+        assert share.summary().measured_share == pytest.approx(1 / 20, rel=0.3)
+        assert share.history.updates["one_in"].sum() == pytest.approx(2_980, rel=0.1)
+        windows = share.history.since(0).windows
+        assert_in_order(windows["mean"], windows["tail"], windows["max"])
+
+
+def history_of(harm, one_in, seed=0, whole=0):
+    rows = np.zeros(len(harm), packed_type(1))
+    rows["update"], rows["iteration"] = np.arange(len(harm)) + 1, np.arange(len(harm)) // 200
+    rows["blocks"][:, 0], rows["one_in"] = harm, one_in
+    rows["one_in"][:whole] = 1
+    history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
+    history.add_updates(rows[taken(rows["one_in"].tolist(), seed)])
+    return history
+
+
+def across_iterations(*args):
+    return summarise(history_of(*args)).interference
+
+
+def test_thinly_sampled_iterations_are_joined_and_whole_ones_are_not():
+    harm = np.random.default_rng(0).exponential(size=40_400)
+    table = history_of(harm, 50, whole=600).iterations
+    assert list(table["iterations"][:4]) == [1, 1, 1, 4]
+    assert table["iterations"].sum() == 202
+    assert table["interference"].mean() == pytest.approx(tail(harm), rel=0.15)
+
+
+@pytest.mark.parametrize("scale", [1, 1e75])  # the square of a float32
+def test_interference_across_iterations_keeps_the_bad_iterations_of_a_share(scale):
+    rng = np.random.default_rng(0)
+    harm = scale * np.repeat(rng.lognormal(sigma=1.5, size=100), 200) * rng.exponential(size=20_000)
+    true = tail([tail(iteration) for iteration in harm.reshape(100, 200)])
+    assert across_iterations(harm, 1) == pytest.approx(true)
+    shares = [across_iterations(harm, 10, seed) for seed in range(20)]
+    assert np.mean(shares) == pytest.approx(true, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("one_in", "whole", "joined"), [(10, 0, 200), (10, 2_000, 200), (25, 0, 400), (50, 0, 800)]
+)
+def test_interference_across_iterations_does_not_grow_with_sampling_noise(one_in, whole, joined):
+    harm = np.random.default_rng(0).lognormal(size=20_000)
+    shares = [across_iterations(harm, one_in, seed, whole) for seed in range(10)]
+    true = tail([tail(stretch) for stretch in harm.reshape(-1, joined)])
+    assert np.mean(shares) == pytest.approx(true, rel=0.15)
