@@ -20,12 +20,21 @@ WORKLOADS = {
     "SAC": Workload(stable_baselines3.SAC, "Pendulum-v1", 500),
     "TD3": Workload(stable_baselines3.TD3, "Pendulum-v1", 500),
 }
+# By algorithm, the width that gives about ten times the weights.
+_WIDER = {"DQN": 400, "A2C": 208, "PPO": 208, "SAC": 816, "TD3": 1_100}
 
 
 def times(_workloads: list[str], scale: float) -> None:
-    tables.header("SB3's defaults, 1 thread", "Algorithm", "Time of `learn()`, over SB3's")
+    columns = "Algorithm", "Default network", "Ten times the weights"
+    tables.header("Time of `learn()` over SB3's, 1 thread", *columns)
     for name, stock in WORKLOADS.items():
-        ours = replace(stock, algorithm=getattr(steady, stock.algorithm.__name__))
-        entrants = {"stock": Entrant(stock.model), "steady": Entrant(ours.model)}
-        results = race(entrants, round(stock.steps * scale), turns=32, threads=1)
-        tables.row(name, f"{results['steady'].over(results['stock']):.2f}")
+        network = {"policy_kwargs": {"net_arch": [_WIDER[stock.algorithm.__name__]] * 2}}
+        wide = replace(stock, settings=stock.settings | network, steps=stock.steps // 2)
+        tables.row(name, *(f"{_ratio(each, scale):.2f}" for each in (stock, wide)))
+
+
+def _ratio(stock: Workload, scale: float) -> float:
+    ours = replace(stock, algorithm=getattr(steady, stock.algorithm.__name__))
+    entrants = {"stock": Entrant(stock.model), "steady": Entrant(ours.model)}
+    results = race(entrants, round(stock.steps * scale), turns=32, threads=1)
+    return results["steady"].over(results["stock"])
