@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -191,8 +192,9 @@ def _studies(root: Path) -> Iterator[Pair]:
 
 
 def _evaluations() -> Iterator[Pair]:
-    """Of an untrained policy, whose episodes differ in length on two of these tasks."""
-    for task in ("CartPole-v1", "InvertedDoublePendulum-v5", "MountainCar-v0"):
+    """Of an untrained policy. Only on MountainCar do all its episodes have the same length."""
+    simulated = ["InvertedDoublePendulum-v5"] if find_spec("mujoco") else []
+    for task in ("CartPole-v1", "MountainCar-v0", *simulated):
         model = PPO("MlpPolicy", task, seed=0).learn(0)
         for episodes in (10, 100):
             ours = partial(ForgettingCallback, task, n_eval_episodes=episodes)
