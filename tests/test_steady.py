@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from environments import Noise
 from interference_monitor.learning import Normalised
 from interference_sb3 import InterferenceCallback, RehearsalCallback, copy_layers, steady
-from interference_sb3.steady.multi_step import sampling_several_steps
+from interference_sb3.value_based.multi_step import sampling_several_steps
 from runs import (
     DenseExtractor,
     NoisyExtractor,

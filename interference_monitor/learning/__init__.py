@@ -20,6 +20,7 @@ from interference_monitor.learning.stages import (
     UpdateRule,
 )
 from interference_monitor.learning.trainer import Bootstrap, Minibatch, Trainer
+from interference_monitor.learning.value_range import ValueRange
 
 __all__ = [
     "OML",
@@ -42,6 +43,7 @@ __all__ = [
     "Switches",
     "Trainer",
     "UpdateRule",
+    "ValueRange",
     "WeightAverage",
     "add_layer_norm",
     "clip_gradients",

@@ -37,7 +37,7 @@ def meta_gradient(
         targets = returns[step]
         if bootstrap is not None:
             values = functional.linear(following[step], weight).gather(1, choices[step])
-            targets = targets.addcmul(discounts[step], values)
+            targets = targets.addcmul(discounts[step], batches.clipped(values))
         return functional.linear(features[step], weight).sub_(targets)
 
     taken = []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,8 @@ class Minibatch(NamedTuple):
     actions: torch.Tensor
     returns: torch.Tensor
     bootstrap: Bootstrap | None = None
+    value_range: tuple[float, float] | None = None
+    """The bootstrap's values are clipped to it."""
 
     def part(self, indices: slice | torch.Tensor) -> "Minibatch":
         def cut(columns: Iterable[Any]) -> list[Any]:
@@ -39,7 +42,7 @@ class Minibatch(NamedTuple):
 
         observations, actions, returns = cut(self[:3])
         bootstrap = None if self.bootstrap is None else Bootstrap(*cut(self.bootstrap))
-        return Minibatch(observations, actions, returns, bootstrap)
+        return Minibatch(observations, actions, returns, bootstrap, self.value_range)
 
     def split(self, count: int) -> list["Minibatch"]:
         """That many minibatches of equal size."""
@@ -53,7 +56,7 @@ class Minibatch(NamedTuple):
         columns = list(map(cut, self[:3]))
         if self.bootstrap is not None:
             columns.append(map(Bootstrap, *map(cut, self.bootstrap)))
-        return list(map(Minibatch, *columns))
+        return list(map(partial(Minibatch, value_range=self.value_range), *columns))
 
     def targets(self, values: Values) -> torch.Tensor:
         """The TD targets, where `values` gives the moving network's Q. They pass no gradient."""
@@ -61,7 +64,11 @@ class Minibatch(NamedTuple):
             return self.returns
         observations, actions, discounts = self.bootstrap
         with torch.no_grad():
-            return self.returns.addcmul(discounts, values(observations).gather(1, actions))
+            following = self.clipped(values(observations).gather(1, actions))
+            return self.returns.addcmul(discounts, following)
+
+    def clipped(self, values: torch.Tensor) -> torch.Tensor:
+        return values if self.value_range is None else values.clamp(*self.value_range)
 
 
 class Network(Protocol):

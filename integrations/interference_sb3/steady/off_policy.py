@@ -9,59 +9,21 @@ import torch
 from torch import nn
 
 from interference_monitor.learning import HeadRate
-from interference_sb3.steady import multi_step
 from interference_sb3.steady.base import Steady
-from interference_sb3.value_based import algorithms, replay
+from interference_sb3.value_based import algorithms
+from interference_sb3.value_based.multi_step import MultiStep
 
 _UPDATES_BETWEEN_SIZES = 100
 
 
-class OffPolicy(Steady):
+class OffPolicy(MultiStep, Steady):
     """Takes the size of the values from the target network, now and then."""
 
     all_remedies = ("multi_step", *Steady.all_remedies)
-    replay_buffer: Any
-    batch_size: int
-    gamma: float
-    learning_starts: int
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._counts_own_steps = "n_steps" in kwargs
-        """The user's number takes the place of `multi_step`, even if it is 1."""
-        self._breaks = multi_step.Breaks()
-        super().__init__(*args, **kwargs)
 
     @property
-    def target_steps(self) -> int:
-        """The most steps of rewards that a target spans."""
-        if self._uses_multi_step:
-            return multi_step.STEPS
-        return int(getattr(self.replay_buffer, "n_steps", 1))
-
-    def train(self, *args: Any, **kwargs: Any) -> None:
-        if not self._uses_multi_step:
-            return super().train(*args, **kwargs)
-        self._breaks.follow(self.replay_buffer)
-        with multi_step.sampling_several_steps(self.replay_buffer, self.gamma):
-            return super().train(*args, **kwargs)
-
-    @property
-    def _uses_multi_step(self) -> bool:
-        is_wanted = "multi_step" in self.remedies and not self._counts_own_steps
-        return is_wanted and replay.is_plain(self.replay_buffer)
-
-    @property
-    def _acted_at_random(self) -> bool:
-        """In the step that is about to be stored."""
-        return self.num_timesteps - self.n_envs < self.learning_starts
-
-    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
-        is_marked = self._uses_multi_step and replay_buffer is self.replay_buffer
-        if is_marked:
-            self._breaks.follow(replay_buffer)
-        super()._store_transition(replay_buffer, *args, **kwargs)  # type: ignore[misc]
-        if is_marked:
-            self._breaks.add(replay_buffer, self._acted_at_random)
+    def _wants_multi_step(self) -> bool:
+        return "multi_step" in self.remedies
 
     @abstractmethod
     def _target_values(self, observations: Any, actions: torch.Tensor) -> torch.Tensor: ...
@@ -69,8 +31,6 @@ class OffPolicy(Steady):
     def _link_remedies(self) -> None:
         super()._link_remedies()
         self._sized_at = -math.inf
-        if self._uses_multi_step:  # before the monitor reads a loaded buffer
-            self._breaks.follow(self.replay_buffer)
 
     def _prepare_updates(self) -> None:
         if self._heads and self._n_updates >= self._sized_at + _UPDATES_BETWEEN_SIZES:
@@ -82,7 +42,7 @@ class OffPolicy(Steady):
             self.value_size = values.square().mean().sqrt().item()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_sized_at", "_breaks"]
+        return [*super()._excluded_save_params(), "_sized_at"]
 
 
 class DQN(OffPolicy, algorithms.DQN):
@@ -98,10 +58,6 @@ class DQN(OffPolicy, algorithms.DQN):
     def uses_huber_loss(self) -> bool:  # type: ignore[override]
         """Huber's loss all but ignores the rare transitions that end an episode."""
         return "squared_loss" not in self.remedies
-
-    @property
-    def _acted_at_random(self) -> bool:
-        return not self._chose_greedily
 
     def _value_networks(self) -> list[nn.Module]:
         return _after_extractor(self.q_net) + _after_extractor(self.q_net_target)

@@ -65,6 +65,8 @@ def compare_with_truth(
     tables = _Tables(task.unwrapped)
     rows = tables.sample(np.random.default_rng(seed))
     options = {"seed": seed, "device": "cpu", "policy_kwargs": {"net_arch": [64, 64]}}
+    if algorithm == "API":
+        options["paper"] = True
     model = getattr(interference_sb3, algorithm)("MlpPolicy", task, **options)
     states, errors = torch.arange(len(tables.rewards)), []
 

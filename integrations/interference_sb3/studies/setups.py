@@ -19,7 +19,7 @@ from interference_sb3.greedy.callback import ForgettingCallback
 from interference_sb3.greedy.rollouts import evaluation_env
 from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.steady.base import Steady
-from interference_sb3.value_based.algorithms import DQN
+from interference_sb3.value_based.algorithms import API, DQN
 
 EVALUATIONS = 50
 EPISODES = 10
@@ -93,6 +93,8 @@ def typed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"net_arch", *_CLASS_OPTIONS}:
         raise ValueError(f"Unknown key `{name}`. Did you mean `policy_kwargs.{name}`?")
     functions = [Setup, DQN if issubclass(algorithm, DQN) else algorithm]  # FQI passes all on.
+    if issubclass(algorithm, API):
+        functions.append(API)
     if issubclass(algorithm, Steady):  # So does this, to the SB3 class among its bases.
         stock = next(cls for cls in algorithm.__mro__ if not issubclass(cls, Steady))
         functions = [Setup, _steady_options, stock]

@@ -27,12 +27,23 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch.utils.hooks import RemovableHandle
 
-from interference_monitor.learning import Bootstrap, Joint, Minibatch, Trainer, UpdateRule
+from interference_monitor.learning import (
+    Bootstrap,
+    Joint,
+    Minibatch,
+    OnlineAware,
+    Trainer,
+    UpdateRule,
+    ValueRange,
+)
 from interference_sb3 import policies
 from interference_sb3.value_based import replay
+from interference_sb3.value_based.multi_step import MultiStep
 from interference_sb3.value_based.networks import QFunction, initialise_he
 
 _SETTING_THE_MODE = (DQNPolicy.set_training_mode, policies.Policy.set_training_mode)
+_ONLINE_AWARE_META_RATE = 0.5
+"""With clipped targets, API can take larger steps than the policy's own default, and needs to."""
 
 
 class UpdateSignals:
@@ -263,10 +274,48 @@ class FQI(DQN):
         self.q_net_target.load_state_dict(self.q_net.state_dict())
 
 
-class API(FQI):
-    """Approximate policy iteration: Sarsa for the greedy policy of the frozen network."""
+class API(MultiStep, FQI):
+    """Approximate policy iteration: Sarsa for the greedy policy of the frozen network.
+
+    Its target comes from the network that it trains, so Q can chase itself upwards. The target's
+    Q is therefore clipped to what the rewards allow, and comes after three steps of rewards.
+
+    :param paper: do neither, as in the paper.
+    """
 
     bootstraps_online = True
+
+    def __init__(self, *args: Any, paper: bool = False, **kwargs: Any) -> None:
+        # Only `load` puts off the set-up, and a file that has no `paper` is of the paper's form.
+        self.paper = paper or not kwargs.get("_init_setup_model", True)
+        self._saved_range = [0.0, 0.0]
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _wants_multi_step(self) -> bool:
+        return not self.paper
+
+    def _sample_minibatches(self, size: int, count: int) -> Minibatch:
+        batch = super()._sample_minibatches(size, count)
+        if self.value_range is None or batch.bootstrap is None:
+            return batch
+        # This update still uses the range from before it, which is the one that a monitor saw.
+        low, high = self._saved_range
+        self._saved_range = self.value_range.widen(batch.returns, batch.bootstrap.discounts)
+        return batch._replace(value_range=(low, high))
+
+    def _setup_model(self) -> None:
+        self.value_range = None if self.paper else ValueRange(*self._saved_range).to(self.device)
+        if not self.paper and self._policy_rule is OnlineAware:
+            self.policy_kwargs = {"meta_rate": _ONLINE_AWARE_META_RATE} | self.policy_kwargs
+        super()._setup_model()
+
+    @property
+    def _policy_rule(self) -> Any:
+        return getattr(self.policy_class, "rule_class", None)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "value_range"]
 
 
 def _function(method: Any) -> Any:

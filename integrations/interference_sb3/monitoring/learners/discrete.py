@@ -79,6 +79,9 @@ class APILearner(StagedLearner):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.description = "r + gamma * Q(s', a') - Q(s, a), a' greedy under the frozen network"
+        if model.value_range is not None:
+            self.target["range"] = model.value_range  # type: ignore[operator]
+            self.description += ", Q(s', a') clipped to what the rewards allow"
 
     def forward(self, network: Any, batch: Batch) -> Outputs:
         both = map_observations(
@@ -94,10 +97,15 @@ class APILearner(StagedLearner):
 
     def freeze(self, target: Any, batch: Batch) -> torch.Tensor:
         actions = target["value"](batch.next_observations).argmax(dim=1)
-        return torch.stack([batch.returns, batch.discounts, actions.to(batch.returns)], dim=1)
+        frozen = torch.stack([batch.returns, batch.discounts, actions.to(batch.returns)], dim=1)
+        if "range" not in target:
+            return frozen
+        return torch.cat([frozen, target["range"].ends.to(frozen).expand(len(frozen), 2)], dim=1)
 
     def errors(self, values: torch.Tensor, frozen: torch.Tensor) -> torch.Tensor:
-        returns, discounts, actions = frozen.split(1, dim=-1)
+        returns, discounts, actions, *ends = frozen.split(1, dim=-1)
         following = values.gather(-1, 1 + actions.long().expand(*values.shape[:-1], 1))
+        if ends:
+            following = following.clamp(*ends)
         targets: torch.Tensor = returns + (discounts * following).masked_fill(discounts == 0, 0)
         return targets - values[..., :1]

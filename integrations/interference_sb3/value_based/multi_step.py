@@ -1,12 +1,14 @@
 """Targets that span a few steps, read from SB3's plain replay buffer."""
 
 import weakref
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
@@ -15,6 +17,62 @@ from interference_sb3.value_based import replay
 STEPS = 3
 _AHEAD = np.arange(STEPS)[:, None]
 _EXPONENTS = np.arange(STEPS + 1, dtype=np.float32)
+
+
+class MultiStep(BaseAlgorithm):
+    """Goes before an off-policy algorithm among a class's bases."""
+
+    replay_buffer: Any
+    batch_size: int
+    gamma: float
+    learning_starts: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._counts_own_steps = "n_steps" in kwargs
+        """The user's number takes the place of ours, even if it is 1."""
+        self._breaks = Breaks()
+        super().__init__(*args, **kwargs)
+
+    @property
+    def target_steps(self) -> int:
+        """The most steps of rewards that a target spans."""
+        return STEPS if self._uses_multi_step else int(getattr(self.replay_buffer, "n_steps", 1))
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        if not self._uses_multi_step:
+            return super().train(*args, **kwargs)  # type: ignore[misc,no-any-return]
+        self._breaks.follow(self.replay_buffer)
+        with sampling_several_steps(self.replay_buffer, self.gamma):
+            return super().train(*args, **kwargs)  # type: ignore[misc,no-any-return]
+
+    @property
+    @abstractmethod
+    def _wants_multi_step(self) -> bool: ...
+
+    @property
+    def _uses_multi_step(self) -> bool:
+        is_wanted = self._wants_multi_step and not self._counts_own_steps
+        return is_wanted and replay.is_plain(self.replay_buffer)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        started = super()._setup_learn(*args, **kwargs)
+        if self._uses_multi_step:  # before the monitor reads a loaded buffer
+            self._breaks.follow(self.replay_buffer)
+        return started
+
+    def _store_transition(self, replay_buffer: Any, *args: Any, **kwargs: Any) -> None:
+        is_marked = self._uses_multi_step and replay_buffer is self.replay_buffer
+        if is_marked:
+            self._breaks.follow(replay_buffer)
+        super()._store_transition(replay_buffer, *args, **kwargs)  # type: ignore[misc]
+        if is_marked:
+            is_past_the_start = self.num_timesteps - self.n_envs >= self.learning_starts
+            # Only our DQN and its kin explore later too, and say when.
+            is_greedy = getattr(self, "_chose_greedily", is_past_the_start)
+            self._breaks.add(replay_buffer, was_random=not is_greedy)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_breaks"]
 
 
 class Breaks:
