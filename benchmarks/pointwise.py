@@ -18,13 +18,13 @@ def run(_workloads: list[str], scale: float) -> None:
     """One run finds the updates. Its repeat, which is the same bit for bit, keeps their weights."""
     torch.set_num_threads(1)
     monitor = InterferenceCallback.paper(companions=False)
-    API("ORLPolicy", "CartPole-v1", seed=0, device="cpu").learn(scale * STEPS, monitor)
+    API("ORLPolicy", "CartPole-v1", seed=0, device="cpu", paper=True).learn(scale * STEPS, monitor)
     changes = monitor.history.updates["accuracy_change"]
     picks = {"largest": changes.argmax(), "smallest": changes.argmin()}
     picks["closest to 0"] = np.abs(changes).argmin()
 
     model, monitor = (
-        API("ORLPolicy", "CartPole-v1", seed=0, device="cpu"),
+        API("ORLPolicy", "CartPole-v1", seed=0, device="cpu", paper=True),
         InterferenceCallback.paper(measure_every=1_000),
     )
     kept = {update: [] for update in picks.values()}

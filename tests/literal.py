@@ -20,6 +20,7 @@ class Literal:
     algorithm: str
     rate: float
     gamma: float = 0.99
+    value_range: tuple[float, float] = (-torch.inf, torch.inf)
 
     def __post_init__(self) -> None:
         self.trunk, self.head = self.network[:-1], self.network[-1]
@@ -59,6 +60,7 @@ class Literal:
             frozen = self.frozen(batch.next_observations)
             valued = q(batch.next_observations) if self.algorithm == "API" else frozen
             following = valued.gather(1, frozen.argmax(dim=1, keepdim=True))
+            following = following.clamp(*self.value_range)
             targets = batch.rewards + self.gamma * (1 - batch.dones) * following
         values = q(batch.observations).gather(1, batch.actions)
         if self.algorithm == "DQN":

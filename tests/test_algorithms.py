@@ -111,13 +111,20 @@ def test_the_monitor_brackets_a_whole_update(policy):
     reference.check(callback.history)
 
 
-def test_apis_own_td_error():
-    model = small(API, policy="ORLPolicy")
+@pytest.mark.parametrize("paper", [False, True])
+def test_apis_own_td_error(paper):
+    """With this gamma, Q starts above what the rewards allow in about half of the rows."""
+    model, ranges = small(API, policy="ORLPolicy", gamma=0.5, paper=paper), []
+    model.q_net.q_net[-1].bias.data += 2
+    model.update_signals.register_step_pre_hook(
+        lambda: ranges.append([-np.inf, np.inf] if paper else model.value_range.ends.tolist())
+    )
 
     def value_minus_bootstrap(network):
         following = tensors(ROWS.next_observations)
         choice = in_float64(model.q_net_target)(following).argmax(dim=1, keepdim=True)
-        bootstrap = 0.99 * network(following).gather(1, choice) * ~tensors(ROWS.terminated)[:, None]
+        bootstrap = 0.5 * network(following).gather(1, choice).clamp(*ranges[-1])
+        bootstrap *= ~tensors(ROWS.terminated)[:, None]
         return (
             network(tensors(ROWS.observations)).gather(1, tensors(ROWS.actions)[:, None])
             - bootstrap

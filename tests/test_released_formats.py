@@ -67,6 +67,8 @@ def test_a_model_loads_and_goes_on_learning(stored, expected, algorithm, kind):
     model.learn(8, reset_num_timesteps=False)
     assert model.num_timesteps == 24
     assert model._n_updates > updates
+    if algorithm == "API":
+        assert (model.paper, model.value_range, model.target_steps) == (True, None, 1)
     assert "q_net.2.bias" in changed(before, model.q_net)
     assert all(parameter.isfinite().all() for parameter in model.q_net.parameters())
 
@@ -99,16 +101,23 @@ def test_transitions_serve_as_an_eval_set(stored):
     assert callback.history.updates["accuracy_change"].any()
 
 
-def test_a_study_resumes_without_repeating_a_run(stored, tmp_path):
+def test_a_study_opens_whole_but_gains_no_runs(stored, tmp_path, capsys):
     def table():
         with (study / "results.csv").open(encoding="utf-8-sig") as file:
             return list(csv.DictReader(file))
 
+    def assert_is_whole():
+        assert_holds(table(), old_table)
+        assert {f: f.read_bytes() for f in study.glob("runs/*/*/*")} == old_files
+        assert "Greedy return" in (study / "report.html").read_text(encoding="utf-8")
+        (study / "report.html").unlink()
+
     study, spec = shutil.copytree(stored / "study", tmp_path / "study"), tmp_path / "study.toml"
     old_table, old_files = table(), {f: f.read_bytes() for f in study.glob("runs/*/*/*")}
     spec.write_text((stored / "study.toml").read_text().replace("seeds = 1", "seeds = 2"))
-    main(["study", str(spec), "--out", str(study), "--workers", "1"])
-    assert [(run["seed"], run["status"]) for run in table()] == [(s, "finished") for s in "0101"]
-    assert_holds(table()[::2], old_table)
-    assert all(file.read_bytes() == content for file, content in old_files.items())
-    assert "Greedy return" in (study / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(SystemExit, match="1"):
+        main(["study", str(spec), "--out", str(study)])
+    assert "made with other code in interference_monitor" in capsys.readouterr().err
+    assert_is_whole()
+    main(["study", str(stored / "study.toml"), "--out", str(study)])
+    assert_is_whole()

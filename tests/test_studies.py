@@ -1,8 +1,10 @@
 """`interference-monitor study`, on real processes and a real Dask cluster."""
 
 import csv
+import functools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +20,8 @@ from scipy import stats
 
 from interference_monitor import measures, read_record
 from interference_monitor.cli import main
-from interference_monitor.studies import mean, rank_correlation, read_spec
+from interference_monitor.studies import mean, rank_correlation, read_spec, sources
+from interference_monitor.studies import study as study_module
 from interference_monitor.studies.folder import Result, open_folder
 from interference_monitor.studies.report import read_results, write_page, write_table
 from interference_monitor.studies.workers import run_trial
@@ -224,6 +227,66 @@ def test_an_edited_trial_does_not_mix_with_its_old_results(study, tmp_path, monk
         pass
 
 
+@pytest.fixture
+def own_algorithm(study, tmp_path, monkeypatch):
+    """Runs a study of a user's class in this process, which is quicker than starting workers."""
+
+    def run_all(trial, runs, *_):
+        for setting, seed in runs:
+            yield setting, seed, *run_trial(trial, setting.values, seed)
+
+    def write(seeds, body):
+        (tmp_path / "my_dqn.py").write_text(f"from interference_sb3 import DQN\n{body}\n")
+        settings = "env = 'CartPole-v1'\ntimesteps = 100\nevaluation.eval_freq = 100"
+        study.spec.write_text(f"seeds = {seeds}\n[settings]\nalgorithm = 'my_dqn:DQN'\n{settings}")
+
+    monkeypatch.setattr(study_module, "run_all", run_all)
+    monkeypatch.setattr(study_module, "write_page", lambda *_: Path("report.html"))
+    first_digest = functools.cache(sources.digest_of_module)
+    monkeypatch.setattr("interference_monitor.studies.workers._first_digest", first_digest)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield write
+    sys.modules.pop("my_dqn", None)
+
+
+def test_an_edited_algorithm_adds_no_runs(study, own_algorithm, capsys):
+    own_algorithm(1, "RATE = 1")
+    main(study.arguments)
+    own_algorithm(2, "RATE = 2")
+    with pytest.raises(SystemExit, match="1"):
+        main(study.arguments)
+    assert "made with other code in my_dqn," in capsys.readouterr().err
+    assert len(study.rows()) == 1
+    own_algorithm(2, "RATE = 1  # as it was")
+    main(study.arguments)
+    assert len(study.rows()) == 2
+
+
+def test_a_worker_that_still_has_the_old_code_adds_no_runs(study, own_algorithm, capsys):
+    own_algorithm(1, "RATE = 1")
+    main(study.arguments)
+    shutil.rmtree(study.out)
+    own_algorithm(1, "RATE = 2")
+    with pytest.raises(SystemExit, match="1"):
+        main(study.arguments)
+    assert "A worker has other code in my_dqn " in capsys.readouterr().err
+    assert not study.finished()
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "interference_sb3/value_based/algorithms.py",
+        "interference_monitor/results/iterations.py",
+        "stable_baselines3/dqn/dqn.py",
+    ],
+)
+def test_a_change_to_a_built_in_algorithm_or_figure_is_noticed(file, monkeypatch):
+    before, read = sources.sources_of([]), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"x = 1" * p.match(file))
+    assert sources.differences(before, sources.sources_of([])) == [file.partition("/")[0]]
+
+
 def test_other_peoples_files_and_a_running_study_are_left_alone(study, tmp_path):
     study.write(1, "")
     spec = read_spec(study.spec, "")
@@ -274,6 +337,13 @@ def test_a_policy_that_turns_to_nan_has_diverged_not_failed():
     values = {"algorithm": "PPO", "env": "CartPole-v1", "timesteps": 256, "n_steps": 64}
     result, _ = run_trial("interference_sb3.studies:train", values | {"learning_rate": 1e30}, 0)
     assert result.status == "diverged"
+
+
+def test_a_study_can_ask_for_apis_paper_form():
+    common = {"env": "CartPole-v1", "timesteps": 9, "policy_kwargs": {"net_arch": [4]}}
+    assert not Setup(0, algorithm="API", **common).model.paper
+    assert Setup(0, algorithm="API", paper=True, **common).model.paper
+    assert type(Setup(0, algorithm="FQI", paper=True, **common).model) is FQI
 
 
 def test_seeds_share_no_environments():

@@ -65,10 +65,12 @@ def stream(samples):
 
 @pytest.mark.parametrize("hooked", [False, True], ids=["closed form", "hooked head"])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("algorithm", [DQN, FQI, API])
-def test_rule_equals_the_literal_algorithm(algorithm, rule, hooked):
+@pytest.mark.parametrize("name", ["DQN", "FQI", "API", "clipped API"])
+def test_rule_equals_the_literal_algorithm(name, rule, hooked):
+    algorithm = {"DQN": DQN, "FQI": FQI}.get(name, API)
+    form = {"paper": True} if name == "API" else {}
     (policy, options, literal_update), calls = RULES[rule], []
-    model = small(algorithm, policy=policy, policy_kwargs=options, learning_starts=300)
+    model = small(algorithm, policy=policy, policy_kwargs=options, learning_starts=300, **form)
     model.learn(300).lr_schedule = lambda _: 1e-2
     for parameter in model.q_net_target.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
@@ -83,7 +85,9 @@ def test_rule_equals_the_literal_algorithm(algorithm, rule, hooked):
     start = parameters_to_vector(model.q_net.parameters()).detach()
 
     model.train(gradient_steps=8, batch_size=BATCH)
-    for _ in range(8):
+    for update in range(8):
+        if name == "clipped API":  # The first update has seen no reward yet.
+            literal.value_range = 0, 100 * (update > 0)
         literal_update(literal)
     moved, expected = (
         parameters_to_vector(network.parameters()) - start

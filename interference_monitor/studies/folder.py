@@ -26,6 +26,8 @@ class Result:
     """Finite numbers only. What was not measured is absent."""
     cpu_seconds: float | None = None
     error: str | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    """Digests of the code that made the run, by module."""
 
 
 class StudyFolder:

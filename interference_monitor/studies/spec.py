@@ -1,7 +1,5 @@
 """A TOML file of settings and seeds, as a checked list of runs. See docs/studies.md."""
 
-import ast
-import hashlib
 import inspect
 import itertools
 import json
@@ -19,6 +17,7 @@ from tqdm import tqdm
 
 from interference_monitor.settings import whole_number
 from interference_monitor.studies.arguments import check_trial, refuse_unknown
+from interference_monitor.studies.sources import digest_of_text
 
 MAX_BYTES = 1_000_000
 MAX_RUNS = 20_000
@@ -206,9 +205,7 @@ def _function(trial: str) -> Any:
 
 
 def _digest(function: Any) -> str:
-    """Comments and layout do not count."""
-    source = ast.unparse(ast.parse(inspect.getsource(inspect.getmodule(function) or function)))
-    return hashlib.sha256(source.encode()).hexdigest()
+    return digest_of_text(inspect.getsource(inspect.getmodule(function) or function))
 
 
 def _settings(

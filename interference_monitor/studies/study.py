@@ -1,14 +1,16 @@
 """`interference-monitor study`: what is missing is run, and then all is reported."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from interference_monitor.studies.folder import StudyFolder, open_folder
+from interference_monitor.studies.folder import Result, StudyFolder, open_folder
 from interference_monitor.studies.report import read_results, write_page, write_table
+from interference_monitor.studies.sources import differences, sources_of
 from interference_monitor.studies.spec import Setting, Spec
 from interference_monitor.studies.workers import run_all
 
@@ -43,16 +45,27 @@ def run_study(
             for run, result in zip(runs, results, strict=True)
             if result is None or (retry_failed and result.status == "failed")
         ]
+        sources = sources_of([spec.trial, *(x for s in spec.settings for x in s.values.values())])
+        kept = [result for result in results if result and result.status != "failed"]
+        changed = sorted({name for run in kept for name in differences(run.sources, sources)})
         try:
-            if missing:
-                _run(spec, folder, missing, len(runs), scheduler, workers)
+            if missing and not changed:
+                with closing(run_all(spec.trial, missing, scheduler, workers)) as arriving:
+                    _store(arriving, folder, sources, _bar(spec, len(runs), len(missing)))
         finally:  # An interrupted study has a table too.
             ended = read_results(spec, folder)
             write_table(ended, folder)
         statuses: Counter[str] = Counter(
             result.status for _, runs in ended for result in runs.values()
         )
-        return Outcome(write_page(spec, ended, folder), statuses)
+        page = write_page(spec, ended, folder)
+        if missing and changed:
+            raise ValueError(
+                f"The runs in {out} were made with other code in {', '.join(changed)}, so the "
+                f"{len(missing)} missing ones might not be comparable. Choose another --out, or "
+                f"go back to that code. {page} shows the stored runs."
+            )
+        return Outcome(page, statuses)
 
 
 def _seed_by_seed(spec: Spec) -> list[tuple[Setting, int]]:
@@ -61,18 +74,24 @@ def _seed_by_seed(spec: Spec) -> list[tuple[Setting, int]]:
     return [(s, s.seeds[n]) for n in rounds for s in spec.settings if n < len(s.seeds)]
 
 
-def _run(
-    spec: Spec,
-    folder: StudyFolder,
-    missing: list[tuple[Setting, int]],
-    total: int,
-    scheduler: str | None,
-    workers: int | None,
-) -> None:
+def _bar(spec: Spec, total: int, missing: int) -> tqdm:
     # Runs differ in length, so the estimate of the time left uses the mean of all so far.
-    bar = tqdm(desc=spec.title, total=total, initial=total - len(missing), unit="run", smoothing=0)
-    with bar, closing(run_all(spec.trial, missing, scheduler, workers)) as ended:
-        for setting, seed, result, files in ended:
+    return tqdm(desc=spec.title, total=total, initial=total - missing, unit="run", smoothing=0)
+
+
+def _store(
+    arriving: Iterable[tuple[Setting, int, Result, dict[str, bytes]]],
+    folder: StudyFolder,
+    sources: dict[str, str],
+    bar: tqdm,
+) -> None:
+    with bar:
+        for setting, seed, result, files in arriving:
+            if result.status != "failed" and (changed := differences(result.sources, sources)):
+                raise ValueError(
+                    f"A worker has other code in {', '.join(changed)} than this command, so its "
+                    "run was not kept. Give both the same code, and restart the workers."
+                )
             folder.store(setting, seed, result, files)
             if result.status != "finished":
                 cause = f": {result.error.splitlines()[0]}" if result.error else ""

@@ -1,5 +1,6 @@
 """Runs trials through Dask. Files come back with the result, so workers need no shared disk."""
 
+import functools
 import logging
 import math
 import pkgutil
@@ -19,10 +20,13 @@ from dask.system import CPU_COUNT
 from distributed import Client, KilledWorker, LocalCluster, as_completed
 
 from interference_monitor.studies.folder import Result
+from interference_monitor.studies.sources import digest_of_module, sources_of
 from interference_monitor.studies.spec import Setting, nested
 
 # Runs draw from their process's global generators, so two in one process would spoil each other.
 _ONE_RUN_A_PROCESS = threading.Lock()
+# A worker goes on with the code that it has loaded, whatever happens to the files.
+_first_digest = functools.cache(digest_of_module)
 _KILLED = "Every worker that took this run died, as from a crash or a lack of memory."
 _QUIET_LOCAL_WORKERS = {
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -47,6 +51,8 @@ def run_trial(trial: str, values: dict[str, Any], seed: int) -> tuple[Result, di
     function = pkgutil.resolve_name(trial)
     with _ONE_RUN_A_PROCESS, tempfile.TemporaryDirectory() as name:
         torch.set_num_threads(1)
+        named = [trial, *values.values()]
+        sources_of(named, _first_digest)  # before the files can change during the run
         folder, began = Path(name), time.thread_time()
         try:
             figures = dict(function(seed=seed, folder=folder, **nested(values)))
@@ -54,9 +60,8 @@ def run_trial(trial: str, values: dict[str, Any], seed: int) -> tuple[Result, di
             numbers = {str(key): float(x) for key, x in figures.items() if x is not None}
             finite = {key: number for key, number in numbers.items() if math.isfinite(number)}
             diverged = diverged or len(finite) < len(numbers)
-            result = Result(
-                "diverged" if diverged else "finished", finite, time.thread_time() - began
-            )
+            seconds, sources = time.thread_time() - began, sources_of(named, _first_digest)
+            result = Result("diverged" if diverged else "finished", finite, seconds, None, sources)
         except (Exception, SystemExit) as error:
             story = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
             result = Result("failed", {}, time.thread_time() - began, story)

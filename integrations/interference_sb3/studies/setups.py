@@ -20,6 +20,7 @@ from interference_sb3.greedy.rollouts import evaluation_env
 from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.steady.base import Steady
 from interference_sb3.value_based.algorithms import API, DQN
+from interference_sb3.value_based.multi_step import MultiStep
 
 EVALUATIONS = 50
 EPISODES = 10
@@ -43,6 +44,7 @@ class Setup:
         timesteps: Annotated[int, Field(gt=0)],
         algorithm: str = "DQN",
         policy: str = "MlpPolicy",
+        paper: bool = False,
         n_envs: Annotated[int, Field(gt=0, le=4_096)] = 1,
         normalize: bool = False,
         env_kwargs: dict[str, Any] | None = None,
@@ -60,7 +62,10 @@ class Setup:
         envs = make_vec_env(lambda: gymnasium.make(env, **env_kwargs or {}), n_envs)
         if normalize:
             envs = VecNormalize(envs, gamma=options.get("gamma", 0.99))
-        self.model = _class("algorithm", algorithm, _ALGORITHMS)(policy, envs, seed=seed, **options)
+        cls = _class("algorithm", algorithm, _ALGORITHMS)
+        if paper and issubclass(cls, API):  # The others have one form, and may share its grid.
+            options["paper"] = True
+        self.model = cls(policy, envs, seed=seed, **options)
         envs.seed(seed * n_envs)  # SB3's `seed + index` would give two runs the same episodes.
 
         make = InterferenceCallback if recipe == "default" else InterferenceCallback.paper
@@ -93,10 +98,8 @@ def typed_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"net_arch", *_CLASS_OPTIONS}:
         raise ValueError(f"Unknown key `{name}`. Did you mean `policy_kwargs.{name}`?")
     functions = [Setup, DQN if issubclass(algorithm, DQN) else algorithm]  # FQI passes all on.
-    if issubclass(algorithm, API):
-        functions.append(API)
     if issubclass(algorithm, Steady):  # So does this, to the SB3 class among its bases.
-        stock = next(cls for cls in algorithm.__mro__ if not issubclass(cls, Steady))
+        stock = next(cls for cls in algorithm.__mro__ if not issubclass(cls, Steady | MultiStep))
         functions = [Setup, _steady_options, stock]
     values = checked_arguments(functions, given, reserved=("seed", "tensorboard_log"))
     policy, known = values.get("policy", "MlpPolicy"), algorithm.policy_aliases

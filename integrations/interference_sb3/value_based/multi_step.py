@@ -51,8 +51,11 @@ class MultiStep(BaseAlgorithm):
 
     @property
     def _uses_multi_step(self) -> bool:
-        is_wanted = self._wants_multi_step and not self._counts_own_steps
-        return is_wanted and replay.is_plain(self.replay_buffer)
+        buffer = self.replay_buffer
+        if self._counts_own_steps or not (self._wants_multi_step and replay.is_plain(buffer)):
+            return False
+        patch = vars(buffer).get("sample")  # A user's own must not be replaced.
+        return patch is None or getattr(patch, "func", None) is _sample
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         started = super()._setup_learn(*args, **kwargs)
