@@ -25,6 +25,7 @@ from benchmarks.workloads import WORKLOADS
 
 PARTS = {
     "cost": cost.run,
+    "options": cost.options,
     "precision": precision.run,
     "growth": growth.run,
     "algorithms": algorithms.run,

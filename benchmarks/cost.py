@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from stable_baselines3 import DQN
 
 from benchmarks import tables
@@ -16,34 +15,48 @@ SLOW_SECONDS = 4
 
 
 def run(names: list[str], scale: float) -> None:
-    for threads in sorted({1, torch.get_num_threads()}):
-        tables.header(
-            f"Time added, {threads} thread{'s' * (threads > 1)}",
-            *("Workload", "Bare again", "Default", "Measured", "Layers", "Own blocks"),
-            *("`.paper()`", "Obvious", "Obvious / `.paper()`"),
-        )
-        for name in names:
-            workload = WORKLOADS[name]
-            length = scale if threads == 1 else scale / 3
-            tables.row(name, *_defaults(workload, length, threads), *_recipes(workload, threads))
+    tables.header(
+        "Time added by the default",
+        *("Workload", "Threads", "Seconds", "Added", "Reported", "Measured"),
+    )
+    for name in names:
+        workload = WORKLOADS[name]
+        entrants = {
+            "bare": Entrant(workload.model),
+            "default": Entrant(workload.model, InterferenceCallback),
+        }
+        for threads in (1, 2):
+            steps = round(workload.steps * scale * (workload.gain if threads > 1 else 1))
+            bare, default = race(entrants, steps, TURNS, threads).values()
+            added = f"{default.over(bare) - 1:+.1%}", f"{default.overhead:.1%}"
+            share = f"{default.measured_share:.1%}"
+            tables.row(f"`{name}`", threads, f"{sum(bare.turns):.0f}", *added, share)
 
 
-def _defaults(workload: Workload, scale: float, threads: int) -> list[str]:
+def options(names: list[str], scale: float) -> None:
+    """What the other ways of measuring add, at one thread. A second bare run shows the noise."""
+    tables.header(
+        "Time added by options",
+        *("Workload", "Bare again", "Layers", "Own blocks"),
+        *("`.paper()`", "Obvious", "Obvious / `.paper()`"),
+    )
+    for name in names:
+        workload = WORKLOADS[name]
+        tables.row(f"`{name}`", *_blocks(workload, scale), *_recipes(workload))
+
+
+def _blocks(workload: Workload, scale: float) -> list[str]:
     entrants = {
         "bare": Entrant(workload.model),
         "again": Entrant(workload.model),
-        "head": Entrant(workload.model, InterferenceCallback),
         "layers": Entrant(workload.model, partial(InterferenceCallback, blocks="layers")),
         "own": Entrant(workload.model, partial(InterferenceCallback, blocks=_own_blocks(workload))),
     }
-    results = race(entrants, round(workload.steps * scale), TURNS, threads)
-    again, head, layers, own = (
-        f"{results[name].over(results['bare']) - 1:+.1%}" for name in list(entrants)[1:]
-    )
-    return [again, head, f"{results['head'].measured_share:.0%}", layers, own]
+    bare, *others = race(entrants, round(workload.steps * scale), TURNS, threads=1).values()
+    return [f"{result.over(bare) - 1:+.1%}" for result in others]
 
 
-def _recipes(workload: Workload, threads: int) -> list[str]:
+def _recipes(workload: Workload) -> list[str]:
     """On a buffer that already holds 1,000 rows, so that both recipes work at their full size."""
     if workload.algorithm is not DQN:
         return ["", "", ""]
@@ -54,14 +67,15 @@ def _recipes(workload: Workload, threads: int) -> list[str]:
         "obvious": entrant(ObviousCallback, SLOW_SECONDS),
     }
     steps = 200 if workload.env.startswith("Pong") else 4_000
-    results = race(entrants, steps, 12, threads)
+    results = race(entrants, steps, 12, threads=1)
     paper, obvious = (results[name].over(results["bare"]) - 1 for name in ("paper", "obvious"))
     return [f"{paper:+.0%}", f"{obvious:+,.0%}", f"{obvious / paper:.1f}"]
 
 
 def _own_blocks(workload: Workload) -> dict[str, list[str]]:
     """The first layer against the rest."""
-    if workload.env.startswith("Pong"):
+    if workload.env.startswith(("Pong", "Catch")):
         return {"first": ["features_extractor.cnn.0"]}
-    first = {"DQN": ["q_net.0"], "PPO": ["mlp_extractor.value_net.0"]}
+    first = {"DQN": ["q_net.0"], "QRDQN": ["quantile_net.0"]}
+    first |= {name: ["mlp_extractor.value_net.0"] for name in ("PPO", "A2C")}
     return {"first": first.get(workload.algorithm.__name__, ["qf0.0", "qf1.0"])}

@@ -4,6 +4,7 @@ Each run has a process of its own. They take turns of a few milliseconds, so a s
 machine hits all of them alike.
 """
 
+import logging
 import multiprocessing
 import os
 import resource
@@ -39,9 +40,16 @@ class Result:
     turns: list[float] = field(default_factory=list)
     peak_bytes: int = 0
     measured_share: float | None = None
+    monitor_seconds: float = 0.0
+    """As the monitor counts them."""
 
     def over(self, baseline: "Result") -> float:
         return sum(self.turns) / sum(baseline.turns[: len(self.turns)])
+
+    @property
+    def overhead(self) -> float:
+        """`summary().overhead`, without the time that went by in waiting for a turn."""
+        return self.monitor_seconds / (sum(self.turns) - self.monitor_seconds)
 
 
 class _TakeTurns(BaseCallback):
@@ -90,7 +98,7 @@ def race(
             if isinstance(message, float):
                 results[name].turns.append(message)
             else:
-                results[name].peak_bytes, results[name].measured_share = message
+                results[name] = Result(results[name].turns, *message)
                 process.join()
                 del running[name]
     return results
@@ -98,6 +106,7 @@ def race(
 
 def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) -> None:
     torch.set_num_threads(threads)
+    logging.getLogger("interference_monitor").disabled = True
     if threads == 1 and hasattr(os, "sched_setaffinity"):  # Cores differ in how noisy they are.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
@@ -115,6 +124,8 @@ def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) ->
         clock.report()
         clock.wait()
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        shares = [c.summary().measured_share for c in callbacks if hasattr(c, "summary")]
+        summaries = [c.summary() for c in callbacks if hasattr(c, "summary")]
         model.logger.close()
-    pipe.send((peak_bytes, shares[0] if shares else None))
+    pipe.send(
+        (peak_bytes, *(x for s in summaries for x in (s.measured_share, s.info.monitor_seconds)))
+    )

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
-from stable_baselines3 import DQN, PPO, SAC, TD3
+from sb3_contrib import QRDQN
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+from examples import catch
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,12 @@ class Workload:
     algorithm: Any
     env: str
     steps: int
-    """For timing. Precision runs are longer."""
+    """For timing: at least 20 seconds on the machine of docs/evidence/performance.md."""
     settings: dict[str, Any] = field(default_factory=dict)
     n_envs: int = 1
+    normalised: bool = False
+    gain: float = 1.0
+    """About how much faster two threads are, so how much longer their run must be."""
     device: str = "cpu"
 
     def model(self, seed: int = 0, **overrides: Any) -> Any:
@@ -26,8 +32,12 @@ class Workload:
             gymnasium.register_envs(ale_py)
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
             policy, env = "CnnPolicy", VecFrameStack(make_atari_env(self.env, seed=seed), 4)
+        elif self.env == "Catch":
+            policy, env = "CnnPolicy", make_vec_env(catch.Catch, self.n_envs, seed=seed)
         else:
             policy, env = "MlpPolicy", make_vec_env(self.env, self.n_envs, seed=seed)
+        if self.normalised:
+            env = VecNormalize(env)
         return self.algorithm(
             policy, env, seed=seed, device=self.device, **self.settings | overrides
         )
@@ -74,15 +84,21 @@ SOFT = {
     "learning_rate": 1e-3,
 }
 
+PIXELS = {"policy_kwargs": catch.POLICY, "n_steps": 128}
+
 WORKLOADS = {
-    "default": Workload(DQN, "CartPole-v1", 50_000),
-    "paper": Workload(DQN, "CartPole-v1", 8_000, PAPER),
-    "zoo": Workload(DQN, "CartPole-v1", 12_000, ZOO),
-    "atari": Workload(DQN, "PongNoFrameskip-v4", 2_000, {"buffer_size": 10_000}),
-    # The cost model was not fitted to these two.
-    "deep": Workload(DQN, "Acrobot-v1", 7_000, DEEP, n_envs=4),
-    "soft": Workload(DQN, "MountainCar-v0", 20_000, SOFT),
-    "sac": Workload(SAC, "Pendulum-v1", 1_000),
-    "td3": Workload(TD3, "Pendulum-v1", 1_000),
-    "ppo": Workload(PPO, "CartPole-v1", 12_288),
+    "default": Workload(DQN, "CartPole-v1", 80_000),
+    "paper": Workload(DQN, "CartPole-v1", 25_000, PAPER),
+    "zoo": Workload(DQN, "CartPole-v1", 40_000, ZOO),
+    "atari": Workload(DQN, "PongNoFrameskip-v4", 3_200, {"buffer_size": 10_000}, gain=1.4),
+    "deep": Workload(DQN, "Acrobot-v1", 44_000, DEEP, n_envs=4),
+    "soft": Workload(DQN, "MountainCar-v0", 63_000, SOFT),
+    "sac": Workload(SAC, "Pendulum-v1", 2_600, gain=1.3),
+    "td3": Workload(TD3, "Pendulum-v1", 2_400, gain=1.35),
+    "ppo": Workload(PPO, "CartPole-v1", 63_488),
+    "a2c": Workload(A2C, "CartPole-v1", 54_000),
+    # No rule or constant was chosen on these.
+    "quantile": Workload(QRDQN, "Acrobot-v1", 7_500, {"target_update_interval": 500}, gain=1.45),
+    "pixels": Workload(PPO, "Catch", 64_512, PIXELS, n_envs=8),
+    "normalised": Workload(PPO, "Pendulum-v1", 98_304, n_envs=4, normalised=True),
 }

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -79,8 +78,7 @@ class InterferenceMonitor:
     def attach(self, optimizer: Optimizer) -> "InterferenceMonitor":
         """Take every step of `optimizer` as an update, until `close`. Returns the monitor."""
         self._check_open("Already attached. For several optimizers use `monitor.update()`.")
-        end_update = partial(self._watch.guard, self._watch.end_update)
-        self._hooks = StepHooks(optimizer, self._begin_update, end_update)
+        self._hooks = StepHooks(optimizer, self._begin_update, self._watch.end_update)
         return self
 
     @contextmanager
@@ -89,11 +87,11 @@ class InterferenceMonitor:
         self._check_open("`attach` already marks the updates. Use one of the two.")
         self._begin_update()
         yield
-        self._watch.guard(self._watch.end_update)
+        self._watch.end_update()
 
     def end_iteration(self) -> None:
         """Say that the target network changed. An iteration with no update is none."""
-        self._watch.guard(self._watch.end_iteration)
+        self._watch.end_iteration()
 
     @property
     def history(self) -> History:
@@ -126,7 +124,7 @@ class InterferenceMonitor:
         watch = self._watch
         if not self._run.history.info.blocks:  # An unfit network is refused at its first update.
             watch.guard(watch.prepare, may_refuse=True)
-        watch.guard(watch.begin_update)
+        watch.begin_update()
 
     def _check_open(self, if_attached: str) -> None:
         if self._watch.is_closed:

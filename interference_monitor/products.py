@@ -46,14 +46,19 @@ def weight_gradient(gradient: torch.Tensor, inputs: torch.Tensor) -> torch.Tenso
     return transposed.mm(inputs)
 
 
-def _suits_onednn(left: torch.Tensor, inner: int, columns: int) -> bool:
+def is_large(multiplications: int, like: torch.Tensor) -> bool:
+    """Whether a product of this size, of tensors `like` this one, goes to oneDNN."""
     return (
-        left.shape[0] * columns * max(inner, _WRITING) >= _LARGE
+        multiplications >= _LARGE
         and _HAS_WIDE_KERNELS
-        and left.is_cpu
-        and left.dtype is torch.float32
+        and like.is_cpu
+        and like.dtype is torch.float32
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def _suits_onednn(left: torch.Tensor, inner: int, columns: int) -> bool:
+    return is_large(left.shape[0] * columns * max(inner, _WRITING), left)
 
 
 def _by_onednn(

@@ -15,7 +15,7 @@ from interference_monitor.transitions import Transitions
 
 @dataclass(slots=True)
 class Progress:
-    """Only the current `Watch` writes these."""
+    """Only the current `Watch` and its backlog write these."""
 
     timestep: int = 0
     updates: int = 0
@@ -23,10 +23,16 @@ class Progress:
     iteration_start: int = 0
     """The updates before this iteration."""
     longest_iteration: int = 0
+    window_start: int = 0
+    """The updates before the open window."""
+    window_updates: float = 0.0
+    """How many lately fell into one width of a window."""
     was_resumed: bool = False
     target_moves_unmarked: bool = False
     monitor_seconds: float = 0.0
     training_seconds: float = 0.0
+    choosing_seconds: float = 0.0
+    """The part of `training_seconds` that went into choosing which updates to measure."""
 
 
 class Run:

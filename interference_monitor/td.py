@@ -63,6 +63,8 @@ class Workload:
     """How many losses are built and stepped."""
     env_steps: float = 1.0
     """Calls to the (vector) environment for each update."""
+    copied_steps: float = 0.0
+    """How many of those the monitor must copy one by one."""
 
 
 class Randomness(NamedTuple):

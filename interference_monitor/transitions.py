@@ -57,6 +57,12 @@ class Transitions:
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns().values())
 
+    @property
+    def discrete_actions(self) -> np.ndarray | None:
+        """One integer for each row, if that is what the actions are."""
+        is_single = self.actions.dtype.kind in "iu" and self.actions.size == len(self)
+        return self.actions.reshape(-1) if is_single else None
+
     def columns(self) -> dict[str, np.ndarray]:
         """Every array by name; those of dict observations as `observations/<key>`."""
         columns = {}

@@ -12,18 +12,20 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
+from interference_monitor.backlog import Backlog
 from interference_monitor.diagnosis.alarms import is_time_to_look, new_findings
 from interference_monitor.diagnosis.divergence import divergence_in
-from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import HostLogger, Outputs
 from interference_monitor.results.windows import Axis, Window, window_for
 from interference_monitor.run import Run
+from interference_monitor.sampling.budget import LONG_REST, Pace
 from interference_monitor.sampling.reservoir import Fetch
-from interference_monitor.sampling.schedule import Update
 from interference_monitor.td import Learner
 from interference_monitor.transitions import Transitions
 
 Result = TypeVar("Result")
+
+_USUAL_TIMESTEPS_PER_UPDATE = 4
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 
@@ -31,8 +33,9 @@ _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 class Watch:
     """Saves updates as they happen, and measures them in batches. It is never reopened.
 
-    Training's hooks reach every method through `guard`, except `catch_up` and `close`, which
-    guard themselves.
+    Training's hooks reach every method through `guard`, except those that mark updates and
+    iterations, `catch_up` and `close`. These guard themselves, so that an update that is not
+    measured costs as few calls as can be.
 
     :param x_axis: what windows count.
     :param total_timesteps: where training is planned to end, which sets the default window.
@@ -54,13 +57,16 @@ class Watch:
         if not run.history.info.td_error:
             self._progress.was_resumed = x_axis == "timestep" and timestep > 0
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
+        self._planned_windows = max(1, total_timesteps / width)
         self._first_window_ends = self._step + width
         self._preview: Window | None = None
         self._outputs = Outputs(run.history, run.settings.name)
         self._learner: Learner | None = None
-        self._evaluator: Evaluator | None = None
-        self._queue: list[Update] = []
-        self._begun: Update | None = None
+        self._backlog: Backlog | None = None
+        self._schedule, self._windows = run.chooser.schedule, run.windows
+        self._is_routine = self._is_planned = self._is_begun = False
+        self.bring_news: Callable[[], None] = lambda: None
+        """Called before an update that needs all transitions and episodes so far."""
         self._offered_until: int | None = None
         self.is_measuring, self.is_closed = True, False
         self._left_at = perf_counter()
@@ -83,17 +89,21 @@ class Watch:
         except Exception as error:
             if may_refuse and isinstance(error, ValueError):
                 raise
-            if self.is_measuring:  # Updates and timesteps are still counted.
-                self.is_measuring = False
-                self._discard_queue()
-                self._run.reservoir.withdraw_offers()
-                self._outputs.announce_failure(
-                    f"Measuring stopped at update {progress.updates:,}: {error!r}"
-                )
+            self.fail(error)
             return None
         finally:
             self._left_at = perf_counter()
             progress.monitor_seconds += self._left_at - began
+
+    def fail(self, error: Exception) -> None:
+        """End the measuring. Updates and timesteps are still counted."""
+        if self.is_measuring:
+            self.is_measuring = False
+            self._discard_backlog()
+            self._run.reservoir.withdraw_offers()
+            self._outputs.announce_failure(
+                f"Measuring stopped at update {self._progress.updates:,}: {error!r}"
+            )
 
     def follow(self, learner: Learner, example: Transitions | None = None) -> None:
         """Measure this learner from now on. Its networks are checked on the first real transition.
@@ -101,7 +111,7 @@ class Watch:
         :param example: one, as the networks take it, for use before any has been observed.
         """
         self._measure_queue()
-        self._discard_queue()
+        self._discard_backlog()
         self._learner = learner
         self._run.history.describe(td_error=learner.description)
         self.prepare(example)
@@ -109,23 +119,13 @@ class Watch:
     def prepare(self, example: Transitions | None = None) -> None:
         """Copy and check the networks, if that is still to do and there is a transition."""
         run, learner = self._run, self._learner
-        if self._evaluator or not (learner and self.is_measuring):
+        if self._backlog or not (learner and self.is_measuring):
             return
         if fixed := run.settings.fixed_transitions or (example is None and self._first_seen()):
             normaliser = learner.normaliser()
             example = normaliser(fixed[:1]) if normaliser else fixed[:1]
-        if example is None:
-            return
-        evaluator = Evaluator(learner, run.settings, example)
-        before, now = run.history.info.blocks, evaluator.blocks.names
-        if before not in ([], now):
-            raise ValueError(
-                f"The network's blocks changed from {before} to {now}. "
-                "Measure it with a new monitor or callback."
-            )
-        run.history.describe(blocks=now, block_weights=evaluator.blocks.weights)
-        run.chooser.fit(evaluator.sizes)
-        self._evaluator = evaluator
+        if example is not None:
+            self._backlog = Backlog(run, learner, example)
 
     def write_to(
         self,
@@ -149,23 +149,24 @@ class Watch:
             history.describe(incidents=seen | {kind: {"timestep": timestep, **facts}})
             self._raise_findings()
 
-    def observe(self, *step: Any) -> None:
-        """Take the five parts of a transition, or of one from each environment."""
+    def observe(self, *step: Any, timestep: int | None = None) -> None:
+        """Take the five parts of one transition or of many, which by default count as timesteps."""
         run = self._run
         if run.settings.eval_set is None and self.is_measuring:
             count = run.reservoir.observe(*step)
         else:
             count = math.prod(np.shape(step[2]))
-        self._progress.timestep += count
+        self._offered_until = timestep
+        self._progress.timestep = self._progress.timestep + count if timestep is None else timestep
 
-    def offer(self, fetch: Fetch, start: int, stop: int, timestep: int) -> None:
-        """Take transitions by number, up to `timestep`. `fetch` must read them until `settle`."""
-        self._run.reservoir.offer(fetch, start, stop)
+    def offer(self, fetch: Fetch, skim: Fetch, numbers: range, timestep: int) -> None:
+        """Take transitions by number, up to `timestep`. See `Reservoir.offer`."""
+        self._run.reservoir.offer(fetch, skim, numbers.start, numbers.stop)
         self._offered_until = timestep
 
     def settle(self) -> None:
         """Move all that was offered or observed into the reservoir now."""
-        if self._is_due():
+        if self._backlog and self._backlog.is_due:
             self._measure_queue()
         self._run.reservoir.settle()
 
@@ -173,8 +174,14 @@ class Watch:
         self._measure_queue()
         self._run.empty_reservoir()
 
-    def add_return(self, episode_return: float) -> None:
+    def add_return(self, episode_return: float, timestep: int | None = None) -> None:
+        if timestep is not None:
+            self._progress.timestep = timestep
         self._run.windows.add_return(self._step, episode_return)
+
+    @property
+    def timesteps_left_in_window(self) -> int:
+        return -self._progress.timestep % self._windows.width
 
     def advance(self, timestep: int | None = None) -> None:
         """Between updates: store what has piled up, and write a window that has been left."""
@@ -183,50 +190,48 @@ class Watch:
         if self._run.reservoir.is_backed_up:
             self.settle()
         if self._step > self._run.windows.end:
-            self._close_window()
+            self._leave_window(self._step)
 
     def begin_update(self, timestep: int | None = None) -> None:
         """Save the weights if this update is to be measured. Replaces one that never ended."""
-        run, progress, self._begun = self._run, self._progress, None
+        if self.is_closed:
+            return
+        progress, self._is_begun = self._progress, False
         if timestep is not None:
             progress.timestep = timestep
-        if (progress.timestep if self._by_timestep else progress.updates + 1) > run.windows.end:
-            self._close_window()
-        elif self._is_due():
-            self._measure_queue()
-        if self._evaluator is None:
-            self.prepare()
-        evaluator, learner = self._evaluator, self._learner
-        if not (evaluator and learner):
-            return
-        if not progress.updates and run.settings.eval_set and not run.history.window_count:
-            self._measure_start(evaluator, self._next_update(learner, 1))
-        if evaluator.actor and run.windows.is_empty:
-            evaluator.actor.before_update(progress.updates)
-        if one_in := run.chooser.stands_for(evaluator.gauge.step):
-            evaluator.snapshots.save_start(len(self._queue))
-            self._begun = self._next_update(learner, one_in)
+        step = progress.timestep if self._by_timestep else progress.updates + 1
+        if step > self._windows.end or not self._is_routine:
+            self.guard(self._get_ready, step)
+        if self._is_planned:
+            began = perf_counter()
+            try:
+                one_in = self._schedule.stands_for()
+            except Exception as error:
+                self.fail(error)
+                return
+            progress.choosing_seconds += perf_counter() - began
+            if one_in:
+                self.guard(self._save_start, one_in)
 
     def end_update(self) -> None:
-        run, progress, update, self._begun = self._run, self._progress, self._begun, None
-        progress.updates += 1
-        if update and self._evaluator and (update.transitions or run.settings.eval_set):
-            self._evaluator.snapshots.save_end(len(self._queue))
-            self._queue.append(update)
-        if run.windows.end == math.inf:
-            run.windows.open(self._step)
+        if not self.is_closed:
+            self._progress.updates += 1
+            if self._is_begun or self._windows.end == math.inf:
+                self.guard(self._save_end)
 
     def extend_update(self) -> None:
         """Count what changed the network since `end_update` as part of that update."""
-        if self._evaluator and self._queue and self._queue[-1].number == self._progress.updates:
-            self._evaluator.snapshots.save_end(len(self._queue) - 1)
+        if self._backlog:
+            self._backlog.extend()
 
     def end_iteration(self) -> None:
         """Say that the target network changed. An iteration with no update is none."""
         progress = self._progress
-        if length := progress.updates - progress.iteration_start:
-            self._run.chooser.end_iteration(progress.updates, length)
-            progress.longest_iteration = self._longest_iteration()
+        if (length := progress.updates - progress.iteration_start) and not self.is_closed:
+            if length >= LONG_REST:
+                self._run.chooser.end_rest(progress.updates)
+            if length > progress.longest_iteration:
+                progress.longest_iteration = self._longest_iteration()
             progress.iteration, progress.iteration_start = progress.iteration + 1, progress.updates
 
     def catch_up(self) -> None:
@@ -241,11 +246,11 @@ class Watch:
             short piece leaves its last one to the next piece, to another `close` or to the exit.
         """
         if not self.is_closed:
-            for action in (self._measure_all, self._discard_queue, self._write_last):
+            for action in (self._measure_all, self._discard_backlog, self._write_last):
                 self.aside(action)
             if not is_piece:
                 self.aside(partial(self._raise_findings, has_ended=True))
-            self._learner, self.is_closed = None, True
+            self._learner, self.bring_news, self.is_closed = None, lambda: None, True
             self._publish()
             self._outputs.write_totals()
         if self._preview and not (is_piece and self._step < self._first_window_ends):
@@ -265,17 +270,53 @@ class Watch:
         self.guard(action)
         self._left_at -= waited
 
-    def _next_update(self, learner: Learner, one_in: int) -> Update:
-        progress, offered = self._progress, self._run.reservoir.offered
-        place = progress.updates + 1, progress.timestep, progress.iteration
-        return Update(*place, one_in, offered, learner.gamma, learner.normaliser())
+    def _get_ready(self, step: int) -> None:
+        """All that an update may need besides its place in the schedule."""
+        run, progress = self._run, self._progress
+        if step > run.windows.end:
+            self.bring_news()
+            self._leave_window(step)
+        if not self._is_planned:  # Only now is it known how long the past is.
+            self.bring_news()
+            self.prepare()
+        if not (backlog := self._backlog):
+            return
+        if not self._is_planned:
+            self._plan(backlog)
+            if run.settings.eval_set and not (progress.updates or run.history.window_count):
+                self._measure_start(backlog)
+        actor = backlog.evaluator.actor
+        self._is_routine = not (actor and run.windows.is_empty and actor.looks_at(progress.updates))
 
-    def _measure_start(self, evaluator: Evaluator, first: Update) -> None:
+    def _save_start(self, one_in: int) -> None:
+        self.bring_news()
+        if self._backlog and self._backlog.is_due:
+            self._measure_queue()
+        if not self._is_planned:
+            self._get_ready(self._step)
+        if self._backlog:
+            self._backlog.begin(one_in)
+            self._is_begun = True
+
+    def _save_end(self) -> None:
+        is_begun, self._is_begun = self._is_begun, False
+        if is_begun and self._backlog:
+            self._backlog.end()
+        if self._windows.end == math.inf:
+            self._windows.open(self._step)
+            self._progress.window_start = self._progress.updates - 1
+
+    def _plan(self, backlog: Backlog) -> None:
+        run = self._run
+        updates = self._progress.window_updates or run.windows.width / _USUAL_TIMESTEPS_PER_UPDATE
+        run.chooser.plan(run.reservoir.offered, Pace(updates, updates * self._planned_windows))
+        self._schedule.read_weights, self._is_planned = backlog.evaluator.head_reader(), True
+
+    def _measure_start(self, backlog: Backlog) -> None:
         """On a fixed set, the first window would come after the damage."""
-        measured = evaluator.measure_now(first, self._run.chooser.draw_probe(None, None))
         # The step at which a run is resumed may have a point already.
         step = self._step - 1 if self._progress.was_resumed else 0
-        window = self._run.windows.add_start(step, measured)
+        window = self._run.windows.add_start(step, backlog.measure_start())
         self._outputs.record_window(window)
         self._outputs.draw_window(window)
 
@@ -284,62 +325,58 @@ class Watch:
         reservoir.settle(1)
         return reservoir.transitions if len(reservoir) else None
 
-    def _is_due(self) -> bool:
-        queue, run = self._queue, self._run
-        if not (queue and self._evaluator):
-            return False
-        is_full = len(queue) == self._evaluator.snapshots.capacity
-        return is_full or run.chooser.is_due(queue, run.reservoir.offered)
-
-    def _discard_queue(self) -> None:
-        """With the copies and snapshots."""
-        self._evaluator, self._begun, self._queue = None, None, []
+    def _discard_backlog(self) -> None:
+        self._backlog, self._schedule.read_weights = None, list
+        self._is_routine = self._is_planned = False
 
     def _measure_queue(self) -> None:
-        if self._evaluator and self._evaluator.is_outdated():
-            self._discard_queue()  # The saved weights may be those of a discarded layer.
+        if self._backlog and self._backlog.evaluator.is_outdated():
+            self._discard_backlog()  # The saved weights may be those of a discarded layer.
             self.note("A layer was replaced, so the updates around that were not measured.")
-        run, evaluator, queue = self._run, self._evaluator, self._queue
-        if not (queue and evaluator):
-            return
-        saved = evaluator.load(queue, noise_seed=int(run.noise_rng.integers(2**63)))
-        candidates = scores = None
-        if run.settings.eval_set is None:
-            run.reservoir.settle(queue[-1].transitions)
-            candidates = run.chooser.draw_candidates(run.reservoir, queue)
-            if candidates.need_scores:
-                scores = evaluator.score(saved, candidates.transitions)
-        probe = run.chooser.draw_probe(candidates, scores)
-        measured, feedback = evaluator.measure(saved, probe, with_companions=run.windows.is_empty)
-        run.chooser.learn(probe, feedback)
-        self._queue = []  # Only now, so that Ctrl-C loses none of them.
-        run.windows.add(measured)
-        run.history.describe(rows=run.chooser.describe(probe))
-        if saved.target_moved and not self._progress.iteration:
-            self._progress.target_moves_unmarked = True
-        if self._begun:
-            evaluator.snapshots.move_start_to_front(len(queue))
+        if self._backlog and self._is_planned:
+            self._backlog.measure()
+            self._plan(self._backlog)
 
     def _measure_all(self) -> None:
-        """NaN weights stay NaN, so a look now also finds those from an unmeasured update."""
         self._measure_queue()
+        self._look_for_nan()
+
+    def _look_for_nan(self) -> None:
+        """NaN weights stay NaN, so a look now also finds those from an unmeasured update."""
+        self.settle()
         reservoir, timestep = self._run.reservoir, self._progress.timestep
-        reservoir.settle()
         if reservoir.first_nonfinite:
             number, field = reservoir.first_nonfinite
             newest = timestep if self._offered_until is None else self._offered_until
             self.report("bad_data", max(0, newest + number + 1 - reservoir.offered), field=field)
-        if self._evaluator and not self._evaluator.has_finite_weights():
+        if self._backlog and not self._backlog.evaluator.has_finite_weights():
             self.report("nonfinite_weights", timestep)
+
+    def _leave_window(self, step: int) -> None:
+        """Close it, or keep it open if too few of its updates were measured for a point."""
+        run, progress = self._run, self._progress
+        progress.window_updates = (progress.updates - progress.window_start) / run.windows.widths
+        if self._can_close():
+            self._close_window()
+        else:
+            run.windows.extend(step)
+            self._look_for_nan()
+
+    def _can_close(self) -> bool:
+        run = self._run
+        is_sick = not self.is_measuring or "nonfinite_weights" in run.history.info.incidents
+        return bool(run.settings.window or run.chooser.has_enough_for_a_point or is_sick)
 
     def _close_window(self) -> None:
         self._measure_all()
+        self._run.chooser.begin_window()
+        self._is_routine = False
         if window := self._run.windows.close():
             self._record(window)
             self._outputs.draw_window(window)
 
     def _write_last(self) -> None:
-        if self._step >= self._run.windows.end:
+        if self._step >= self._run.windows.end and self._can_close():
             self._close_window()
         elif preview := self._run.windows.preview(self._step):
             self._record(preview)
@@ -370,7 +407,7 @@ class Watch:
             timestep=progress.timestep,
             updates=progress.updates,
             longest_iteration=self._longest_iteration(),
-            monitor_seconds=progress.monitor_seconds,
+            monitor_seconds=progress.monitor_seconds + progress.choosing_seconds,
             total_seconds=progress.monitor_seconds + progress.training_seconds,
         )
 

@@ -68,6 +68,16 @@ def small(algorithm=DQN, env="CartPole-v1", policy_kwargs=None, policy=None, **o
     return algorithm(policy or plain, env, policy_kwargs=policy_kwargs, **settings | overrides)
 
 
+def learn_the_start(model, steps, *callbacks):
+    """Of a run that is planned to be long, and so gets the share and windows of a long one."""
+
+    class Stop(BaseCallback):
+        def _on_step(self):
+            return self.num_timesteps <= steps
+
+    return model.learn(1_000_000, callback=[*callbacks, Stop()])
+
+
 def random_transitions(env="CartPole-v1", count=200):
     env = Logged(gymnasium.make(env) if isinstance(env, str) else env)
     env.reset(seed=1)

@@ -95,15 +95,13 @@ def test_the_worst_updates_name_their_blocks_and_transitions(run):
 
 
 def test_weighted_rows_give_the_signals_of_all_rows():
-    sampled, exact = (
-        InterferenceCallback(),
-        InterferenceCallback.paper(reservoir_size=5_000, name="all"),
-    )
-    small(train_freq=8, target_update_interval=400).learn(4_000, callback=[sampled, exact])
+    sampled, default = InterferenceCallback(probe_size=384), InterferenceCallback(name="default")
+    exact = InterferenceCallback.paper(reservoir_size=5_000, name="all")
+    small(train_freq=8, target_update_interval=400).learn(4_000, callback=[sampled, default, exact])
     for name in ("effective_rank", "squared_td_error/terminal", "squared_td_error/other"):
-        np.testing.assert_allclose(
-            sampled.history.windows[name][-5:], exact.history.windows[name][-5:], rtol=0.15
-        )
+        true = exact.history.windows[name][-5:]
+        np.testing.assert_allclose(sampled.history.windows[name][-5:], true, rtol=0.15)
+        assert default.history.windows[name][-5:].mean() == pytest.approx(true.mean(), rel=0.15)
 
 
 def test_a_convolutions_units_are_its_channels():

@@ -14,7 +14,14 @@ from environments import Logged, Noise
 from interference_sb3 import InterferenceCallback
 from interference_sb3.monitoring import sequences
 from reference import Reference, assert_close, in_float64
-from runs import DenseExtractor, NoisyExtractor, fingerprint, random_transitions, small
+from runs import (
+    DenseExtractor,
+    NoisyExtractor,
+    fingerprint,
+    learn_the_start,
+    random_transitions,
+    small,
+)
 
 LENGTH = 4
 """Episodes of `Noise` last up to 9 steps, so most have several sequences."""
@@ -136,8 +143,9 @@ def test_the_run_stays_the_same(make_env, policy, options):
 
 
 def test_the_lstms_work_thins_the_measuring():
-    callback = InterferenceCallback()
-    RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=64, n_epochs=24).learn(64, callback)
+    callback, model = InterferenceCallback(), RecurrentPPO("MlpLstmPolicy", "CartPole-v1", 3e-4, 64)
+    model.n_epochs = 24
+    learn_the_start(model, 64, callback)
     assert callback.summary().measured_share < 0.5
 
 

@@ -1,16 +1,19 @@
 """The reservoir and the probe."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3 import DQN
 
 from interference_monitor import Transitions, measures
-from interference_monitor.sampling.probe import ProbeSampler, Scores, draw_systematic
+from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.sampling.reservoir import Reservoir
+from interference_monitor.sampling.sampler import ProbeSampler, draw_systematic
 from interference_sb3 import InterferenceCallback
-from runs import Every, assert_same_tables, small
+from runs import assert_same_tables, learn_the_start, small
 
 
 def numbered(rows):
@@ -20,7 +23,7 @@ def numbered(rows):
 def kept(capacity, pieces, seed=0):
     reservoir, start = Reservoir(capacity, np.random.default_rng(seed)), 0
     for size in pieces:
-        reservoir.offer(numbered, start, start := start + size)
+        reservoir.offer(numbered, numbered, start, start := start + size)
         reservoir.settle(start - size // 2)
     reservoir.settle(start)
     np.testing.assert_array_equal(reservoir.transitions.rewards, reservoir.arrivals)
@@ -50,7 +53,7 @@ def test_the_default_reservoir_is_capped_in_bytes():
         return Transitions(images, rows, rows, images, rows < 0)
 
     reservoir = Reservoir(None, np.random.default_rng(0))
-    reservoir.offer(frames, 0, 1_000_000)
+    reservoir.offer(frames, numbered, 0, 1_000_000)
     reservoir.settle(1_000_000)
     assert 99e6 < reservoir.transitions.nbytes <= 100e6
 
@@ -63,29 +66,59 @@ def test_a_systematic_draw_takes_distinct_rows(scores, count):
     assert ((chances > 0) & (chances <= 1)).all()
 
 
-@pytest.mark.parametrize("scores_are_right", [True, False])
-def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right):
-    rng = np.random.default_rng(0)
-    population = numbered(np.arange(8_000))
-    errors = rng.normal(size=8_000) + 12 * population.terminated
-    changes = errors * (1 + 0.3 * rng.normal(size=8_000))
-    scores = errors if scores_are_right else rng.normal(size=8_000)
-    sampler, estimates = ProbeSampler(rng), []
-    for _ in range(600):
-        reservoir = Reservoir(4_000, rng)
-        reservoir.offer(population.__getitem__, 0, 8_000)
+def estimates(population, values, errors, kept, count, draws=400, known=None, size=128):
+    """Of the mean of `values` over the first `known` transitions, with their deviations."""
+    rng, rows = np.random.default_rng(0), []
+    sampler = ProbeSampler(rng)
+    for _ in range(draws):
+        reservoir = Reservoir(kept, rng)
+        reservoir.offer(population.__getitem__, population.__getitem__, 0, len(population))
         reservoir.settle()
-        candidates = sampler.draw_candidates(reservoir, 1_280, 128)
-        probe = sampler.draw_probe(
-            candidates, Scores(*[scores[candidates.transitions.rewards]] * 2)
-        )
-        sampler.learn(probe, scores[probe.transitions.rewards])
-        estimates.append(changes[probe.transitions.rewards] @ probe.weights.numpy())
-    values, deviations = np.array(estimates)[:, 0], np.array(estimates)[:, 1:]
-    assert abs(values.mean() - changes.mean()) < 3.5 * values.std() / np.sqrt(600)
+        candidates = sampler.draw_candidates(reservoir, count, size)
+        scored = errors[:, reservoir.arrivals[candidates.indices]]
+        probe = sampler.draw_probe(candidates, scored if candidates.need_scores else None)
+        sampler.learn(probe, values[probe.arrivals] - np.median(values))
+        of_probe = torch.from_numpy(values[probe.arrivals])[None]
+        rows.append(probe.means(of_probe, np.array([known or len(population)]))[0])
+    return np.array(rows)[:, 0], np.array(rows)[:, 1:]
+
+
+def made_up(count=8_000):
+    rng = np.random.default_rng(0)
+    states, terminated = rng.normal(size=(count, 3)), rng.random(count) < 0.02
+    population = Transitions(
+        states, rng.integers(2, size=count), np.ones(count), states, terminated
+    )
+    return population, rng.normal(size=(2, count)) + 12 * terminated, rng
+
+
+@pytest.mark.parametrize("known", [8_000, 5_500])
+@pytest.mark.parametrize("scores_are_right", [True, False])
+def test_the_probe_is_unbiased_and_knows_its_error(scores_are_right, known):
+    population, errors, rng = made_up()
+    changes = errors[0] * (1 + 0.3 * rng.normal(size=8_000))
+    changes[known:] += 5  # What came after an update must not count.
+    scores = errors if scores_are_right else rng.normal(size=errors.shape)
+    values, deviations = estimates(population, changes, scores, 4_000, 1_280, known=known)
+    assert abs(values.mean() - changes[:known].mean()) < 3.5 * values.std() / np.sqrt(len(values))
     assert deviations.std() == pytest.approx(values.std(), rel=0.25)
-    if scores_are_right:
+    if scores_are_right and known == 8_000:
         assert values.std() < changes.std() / np.sqrt(1_000)
+
+
+def test_the_candidates_correct_a_change_that_is_smooth_in_the_state():
+    population, errors, _ = made_up(1_500)
+    moves = population.observations[np.arange(1_500), population.actions]
+    changes = 100 + errors[0] * moves
+    values, _ = estimates(population, changes, errors, 1_500, 1_500, draws=40)
+    assert np.abs(values - changes.mean()).max() < 0.1 * changes.std() / np.sqrt(128)
+
+
+def test_a_small_reservoir_counts_a_rare_kind_exactly():
+    population, errors, _ = made_up()
+    changes = population.terminated + 0.01 * errors[1]
+    values, _ = estimates(population, changes, errors, 600, 128, draws=40)
+    assert np.std(values) < 0.3 * changes.std() / np.sqrt(600)
 
 
 def test_a_tiny_change_on_a_large_value_keeps_its_sign():
@@ -110,27 +143,65 @@ def test_the_default_estimates_the_exact_value_and_repeats():
     assert 0.8 < np.mean((np.abs(errors) < 1.645 * stderrs)[stderrs > 0]) < 0.97
 
 
-def test_auto_measures_all_of_a_small_network_and_a_share_of_a_large_one():
-    shares = []
-    for width in (64, 512):
+def test_auto_measures_more_of_a_short_run_and_of_a_small_network():
+    def share(width, learn):
         callback = InterferenceCallback()
-        model = small(policy_kwargs={"net_arch": [width] * 2}, train_freq=4, batch_size=32)
-        model.target_update_interval = 10_000
-        model.learn(600, callback=callback)
-        shares.append(callback.summary().measured_share)
-    assert shares[0] == 1
-    assert 0 < shares[1] < 0.2
+        learn(small(policy_kwargs={"net_arch": [width] * 2}, train_freq=1), 800, callback)
+        return callback.summary().measured_share
+
+    assert share(64, DQN.learn) == 1
+    assert 1 > share(64, learn_the_start) > 3 * share(400, learn_the_start) > 0
 
 
-def test_updates_after_a_targets_long_rest_get_a_larger_probe():
-    callback, sizes = InterferenceCallback(measure_every=1), {}
+def test_a_point_waits_for_enough_updates_unless_the_user_set_its_width():
+    waiting = InterferenceCallback(measure_every=30)
+    own = InterferenceCallback(window=200, name="own")
+    model = small(train_freq=1, policy_kwargs={"net_arch": [256] * 2}, batch_size=4)
+    model.learn(2_000, callback=[waiting, own])
+    windows = waiting.history.windows
+    assert 1 < len(windows["timestep"]) < 6
+    assert (windows["updates"][:-1] >= 16).all()
+    assert np.isfinite(windows["tail"]).all()
+    assert list(own.history.windows["timestep"]) == list(range(200, 2_001, 200))
+    assert np.isfinite(own.history.windows["tail"]).all()
+    assert own.summary().measured_share < 1
 
-    def note(model):
-        sizes[model.num_timesteps] = callback.history.info.rows.split()[0]
 
-    model = small(train_freq=1, batch_size=4, target_update_interval=1_200)
-    model.learn(1_320, callback=[callback, Every(30, note)])
-    assert [sizes[step] for step in (1_170, 1_230, 1_260, 1_320)] == ["384", "512", "512", "384"]
+class Lottery(gymnasium.Env):
+    observation_space, action_space = (
+        gymnasium.spaces.Box(-9, 9, (60,)),
+        gymnasium.spaces.Discrete(2),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        numbers = self.np_random.normal(size=61).astype(np.float32)
+        return numbers[1:], float(numbers[0]), False, False, {}
+
+
+def test_the_probe_grows_where_transitions_differ_at_random():
+    def size(env):
+        callback = InterferenceCallback(measure_every=4)
+        small(env=env, train_freq=16).learn(4_000, callback=callback)
+        return int(callback.history.info.rows.split()[0].replace(",", ""))
+
+    assert size(Lottery()) > 2 * size("CartPole-v1")
+
+
+def test_updates_after_a_targets_long_rest_get_a_probe_of_their_own(monkeypatch):
+    starts, load = [], Evaluator.load
+
+    def noting(self, updates, noise_seed):
+        starts.append(updates[0].number)
+        return load(self, updates, noise_seed)
+
+    monkeypatch.setattr(Evaluator, "load", noting)
+    model = small(train_freq=1, batch_size=4, target_update_interval=1_120)
+    model.learn(1_220, callback=InterferenceCallback(measure_every=1, window=2_000))
+    assert {1_100, 1_164} <= set(starts)
 
 
 def test_a_noisy_estimate_is_flagged_and_an_exact_one_is_not():

@@ -1,5 +1,8 @@
 """Which updates are measured, and what a share of them says about all."""
 
+from functools import partial
+from itertools import accumulate
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,28 +13,28 @@ from interference_monitor.diagnosis import summarise
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.results.curves import curves_of
 from interference_monitor.results.history import packed_type
-from interference_monitor.sampling.schedule import Odds, Schedule, Update
+from interference_monitor.sampling.schedule import Schedule, Update
 from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
 from interference_sb3 import InterferenceCallback
 from reference import tail
 from runs import random_transitions, small
 
 
-def taken(one_in, seed=0):
+def schedule_of(share, steps, seed=0):
+    """For how many each update stands, if these `steps` come before them."""
     schedule = Schedule(np.random.default_rng(seed))
-    return np.array([schedule.takes(each) for each in one_in])
+    schedule.share, schedule.read_weights = share, partial(next, ([x] for x in accumulate(steps)))
+    return np.array([schedule.stands_for() for _ in steps])
 
 
-def odds_of(steps, share):
-    odds = Odds()
-    return np.array([odds.one_in(share, step) for step in steps])
-
-
-def test_each_update_is_taken_with_exactly_its_chance():
-    one_in = [2, 3, 1, 7, 2, 2, 40, 3, 2, 5]
-    draws = np.array([taken(one_in, seed) for seed in range(4_000)])
-    np.testing.assert_allclose(draws.mean(axis=0), np.reciprocal(one_in, dtype=float), atol=0.025)
-    assert np.ptp(draws.sum(axis=1)) == 1
+def test_each_update_is_taken_with_exactly_the_chance_that_its_weight_says():
+    steps = [1, 1, 1, 2, 0.1, 1, 1.5, 1, 9, 0.5, 1, 3, 2]
+    draws = np.array([schedule_of(0.3, steps, seed) for seed in range(4_000)])
+    one_in = draws.max(axis=0)
+    assert len(set(one_in)) > 3
+    assert ((draws == 0) | (draws == one_in)).all()
+    np.testing.assert_allclose((draws > 0).mean(axis=0), 1 / one_in, atol=0.025)
+    assert np.ptp((draws > 0).sum(axis=1)) == 1
 
 
 @pytest.mark.parametrize(
@@ -40,11 +43,11 @@ def test_each_update_is_taken_with_exactly_its_chance():
         np.geomspace(1, 1e-8, 20_000),
         np.geomspace(1e-8, 1, 20_000),
         np.random.default_rng(0).lognormal(sigma=3, size=20_000),
-        np.tile([0, np.nan, np.inf, 1e200, 1e-200], 4_000),
+        np.repeat([0, 1e-160, 1, 1e200, np.nan], 4_000),
     ],
 )
 def test_the_chances_average_the_share_whatever_the_steps(steps):
-    assert np.mean(1 / odds_of(steps.tolist(), 0.05)) == pytest.approx(0.05, rel=0.06)
+    assert np.mean(schedule_of(0.05, steps.tolist()) > 0) == pytest.approx(0.05, rel=0.06)
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=50))
@@ -151,7 +154,8 @@ def history_of(harm, one_in, seed=0, whole=0):
     rows["blocks"][:, 0], rows["one_in"] = harm, one_in
     rows["one_in"][:whole] = 1
     history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
-    history.add_updates(rows[taken(rows["one_in"].tolist(), seed)])
+    is_taken = schedule_of(1 / one_in, [0] * len(harm), seed) > 0
+    history.add_updates(rows[is_taken | (rows["one_in"] == 1)])
     return history
 
 

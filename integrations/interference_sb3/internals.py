@@ -36,13 +36,13 @@ class LearnCall:
     """The `learn()` that is running now. An exception ends one without telling its callbacks."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._start_time = weakref.ref(model), model.start_time
+        self._model, self.start_time = weakref.ref(model), model.start_time
 
     @property
     def is_current(self) -> bool:
         """False once another `learn()` has begun."""
         model = self._model()
-        return model is not None and bool(model.start_time == self._start_time)
+        return model is not None and bool(model.start_time == self.start_time)
 
 
 def sync_calls(model: Any) -> int:
@@ -56,7 +56,7 @@ def sync_counter(model: Any, target: Any) -> Callable[[], Hashable]:
     if package not in ("stable_baselines3", "sb3_contrib"):
         *_, last_weights = target.parameters()  # A subclass may sync when it likes, so look.
         return lambda: last_weights.numpy(force=True).tobytes()
-    return lambda: model._n_calls // sync_calls(model)
+    return lambda: model._n_calls // (model.target_update_interval // model.n_envs or 1)
 
 
 def log_destination(model: Any) -> tuple[str | None, SummaryWriter | None]:

@@ -56,10 +56,12 @@ class ActorSignals:
         self._next_update = 0
         self._last_state: torch.Tensor | None = None
 
-    def before_update(self, number: int) -> None:
+    def looks_at(self, number: int) -> bool:
+        """Called before updates, for as long as it says that it needs more of them."""
         if self._is_separate and len(self._states) < _OWN_STATES and number >= self._next_update:
             self._states.append(self._live_state())
             self._next_update = number + self._learner.actor_period
+        return self._is_separate and len(self._states) < _OWN_STATES
 
     def take(self, places: Sequence[int], last: int, batches: Batches) -> dict[str, float]:
         """Churn over the saved updates at `places`, and the other signals after the `last`."""

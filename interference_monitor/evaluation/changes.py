@@ -99,20 +99,13 @@ def measurements_from(
     stacked[:-2] = measures.accuracy_change(errors[:-1], errors[1:])
     stacked[-2], stacked[-1] = errors[0].square(), values[0, ..., : errors.shape[3]]
     stacked = stacked.squeeze(3) if stacked.shape[3] == 1 else stacked.mean(dim=3)
-    changes, q = stacked[:-2], stacked[-1]
-    # Q is large beside its spread. Around its mean, the weights' own noise cancels.
-    # NaN in a transition that came after an update must not spoil that update.
-    centre = q.nan_to_num(0, 0, 0) @ probe.weights[:, 0] / probe.weights[:, 0].sum()
-    q -= centre[:, None]
-    future, factors = probe.future_of(np.array([update.transitions for update in updates]))
-    of_update, of_transition = np.nonzero(future)
-    stacked.numpy()[:, of_update, of_transition] = 0
-    means = (stacked @ probe.weights).numpy() * factors[:, None]
-    means[-1, :, 0] += centre.numpy()
+    known = np.array([update.transitions for update in updates])
+    means, changes = probe.means(stacked, known), stacked[:-2]
     means[:, ~np.isfinite(means).all(axis=(0, 2))] = np.nan
     worst = _worst_of(updates, means[:-2, :, 0], changes.numpy(), probe)
-    *by_block, squared_error, value = means[:, factors > 0]
-    kept = list(compress(updates, factors > 0))
+    has_past = known > probe.arrivals.min()
+    *by_block, squared_error, value = means[:, has_past]
+    kept = list(compress(updates, has_past))
     return Measurements(kept, np.array(by_block), squared_error, value, worst, signals), changes
 
 
@@ -130,7 +123,7 @@ def _worst_of(
         updates[worst],
         by_block[:, worst].copy(),
         changes[:, worst].copy(),
-        probe.weights[:, 0].numpy().copy(),
+        probe.weights.copy(),
         probe.transitions[harmed],
         harm[harmed],
     )

@@ -59,7 +59,7 @@ def ranks(gram: torch.Tensor) -> tuple[float, float]:
 def error_split(errors: torch.Tensor, one_in: np.ndarray, probe: Probe) -> dict[str, float]:
     """The mean squared TD error of terminal transitions and of the others, if there are any."""
     squares = np.average(errors.square().mean(dim=2).numpy(), axis=0, weights=one_in)
-    weights, terminal = probe.weights[:, 0].numpy(), probe.transitions.terminated
+    weights, terminal = probe.weights, probe.transitions.terminated
     return {
         f"squared_td_error/{kind}": float(np.average(squares[chosen], weights=weights[chosen]))
         for kind, chosen in (("terminal", terminal), ("other", ~terminal))

@@ -1,5 +1,6 @@
 """From saved weights and a probe to the accuracy change of each update."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from interference_monitor.evaluation.actor import ActorSignals, churn_samples
 from interference_monitor.evaluation.blocks import partition
 from interference_monitor.evaluation.changes import Measurements, measurements_from
 from interference_monitor.evaluation.companions import Companions, error_sizes, error_split
-from interference_monitor.evaluation.gauge import StepGauge
+from interference_monitor.evaluation.gauge import head_reader
 from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.snapshots import snapshot_bytes, snapshots_for
@@ -22,14 +23,14 @@ from interference_monitor.evaluation.tracing import trace
 from interference_monitor.evaluation.values import ValuePasses
 from interference_monitor.sampling import budget
 from interference_monitor.sampling.chooser import Feedback
-from interference_monitor.sampling.probe import Probe, Scores
+from interference_monitor.sampling.probe import Probe
 from interference_monitor.sampling.schedule import Update
 from interference_monitor.settings import Settings
 from interference_monitor.td import Batch, Learner
 from interference_monitor.transitions import Transitions
 
-_SCORED_SPAN = 4
-_MAX_PASS_SIZE, _MAX_PASS_BYTES = 4096, 2_000_000
+_JUDGED_UPDATES = 64
+_MAX_PASS_SIZE, _MAX_PASS_BYTES = 1_024, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Evaluator:
         )
         self._like = next(tensor for tensor in network.tensors if tensor.is_floating_point())
         self._pass_size = max(1, min(_MAX_PASS_SIZE, _MAX_PASS_BYTES // example.nbytes))
-        length = budget.queue_length(settings, example.nbytes, snapshot_bytes(network, target))
+        length = budget.queue_length(settings, snapshot_bytes(network, target))
         self.snapshots = snapshots_for(network, target, length)
         batch = Batch.of(example[np.zeros(2, dtype=int)], learner.gamma, self._like)
         self.actor = ActorSignals(learner, network, self.snapshots) if settings.companions else None
@@ -93,7 +94,7 @@ class Evaluator:
             self._values = ValuePasses(learner, network, structure, self.blocks, self._isolation)
             self._companions = Companions(learner, network, self.snapshots, structure)
             self.sizes = self._sizes(batch, example.nbytes)
-        self.gauge = StepGauge(network, structure)
+        self.head_reader = partial(head_reader, network, structure)
 
     def is_outdated(self) -> bool:
         return any(replica.is_outdated() for replica in self._replicas)
@@ -111,7 +112,6 @@ class Evaluator:
                 parts = self._learner, self._network, self._trace(), self.blocks
             self._values = ValuePasses(*parts, self._isolation)
         self._target.follow_attributes()
-        self.gauge.follow()
         self._isolation.seed(noise_seed)
         late_tensors = np.flatnonzero(self.blocks.of_tensor).tolist()
         return Saved(updates, *self.snapshots.finish(len(updates), late_tensors))
@@ -125,19 +125,19 @@ class Evaluator:
             errors = self._learner.errors(values, frozen)
         return measurements_from([update], probe, errors, values, {})[0]
 
-    def score(self, saved: Saved, transitions: Transitions) -> Scores:
-        """TD errors and changes of value around the middle of the saved updates."""
-        count = len(saved.updates)
-        middle = count // 2
-        ends = [max(middle - _SCORED_SPAN, 0), min(middle + _SCORED_SPAN, count - 1)]
+    def score(self, saved: Saved, transitions: Transitions) -> np.ndarray:
+        """The TD errors after a usual update and after one of the largest, shape (2, rows)."""
+        (usual,), one_in = saved.evenly_spaced(1), saved.one_in
+        large = max(reversed(range(len(one_in))), key=lambda p: (p != usual, -one_in[p]))
         parts = []
         with self._isolation.passes():
-            for batch in self._batches(transitions, saved.updates[middle]):
-                values = self._values.values(batch, self.snapshots.after, ends)
-                frozen = self._freeze(saved, middle, batch)
-                parts.append(self._learner.errors(values, frozen).mean(dim=2))
-        before, after = _join(parts, dim=1).cpu().double().numpy()
-        return Scores((before + after) / 2, before - after)
+            for batch in self._batches(transitions, saved.updates[usual]):
+                values = self._values.values(batch, self.snapshots.after, [usual, large])
+                frozen = [self._freeze(saved, usual, batch)] * 2
+                if not saved.same_target[min(usual, large) + 1 : max(usual, large) + 1].all():
+                    frozen[1] = self._freeze(saved, large, batch)
+                parts.append(self._learner.errors(values, torch.stack(frozen)).mean(dim=2))
+        return _join(parts, dim=1).cpu().double().numpy()
 
     def measure(
         self, saved: Saved, probe: Probe, with_companions: bool
@@ -153,8 +153,8 @@ class Evaluator:
             if self._settings.gradient_alignment:
                 signals |= self._alignment(saved, probe)
         measured, changes = measurements_from(saved.updates, probe, errors, values, signals)
-        middle = errors[0, len(saved.updates) // 2].mean(dim=1).numpy()
-        return measured, Feedback(middle, changes, misses)
+        usual = errors[0, saved.evenly_spaced(1)[0]].mean(dim=1).numpy()
+        return measured, Feedback(usual, *_variances(saved, probe, measured, changes), misses)
 
     def _evaluate(
         self, saved: Saved, transitions: Transitions
@@ -178,9 +178,8 @@ class Evaluator:
             values.append(_join([part[0] for part in parts], dim=2))
             frozen.append(_join([part[1] for part in parts], dim=1))
             first = span.stop
-        successive = np.diff([update.number for update in saved.updates]) == 1
         joined = _join(values, dim=1).cpu().double(), _join(frozen, dim=0).cpu().double()
-        return *joined, misses[1:][successive]
+        return *joined, misses
 
     def _staged(self, batch: Batch, span: range, new_start: list[int]) -> torch.Tensor:
         before, after = self.snapshots.before, self.snapshots.after
@@ -211,10 +210,11 @@ class Evaluator:
         """The companions of the saved updates, whose TD errors are `errors`."""
         place, companions = saved.last_usual, self._companions
         last = saved.updates[place]
-        batches = self._weighted_batches(probe, last)
+        is_ours = probe.reservoir is not None and not self._settings.probe_size
+        batches = self._weighted_batches(probe, last, budget.COMPANION_ROWS if is_ours else None)
         signals = error_split(errors, saved.one_in, probe)
         signals |= companions.network_signals(place, batches)
-        signals |= error_sizes(errors[place].mean(dim=1).numpy(), probe.weights[:, 0].numpy())
+        signals |= error_sizes(errors[place].mean(dim=1).numpy(), probe.weights)
         if self.actor and errors[-1].isfinite().all():  # The argmax of NaN never changes.
             samples = churn_samples(int(saved.one_in.sum()), len(saved.updates))
             signals |= self.actor.take(saved.evenly_spaced(samples), place, batches)
@@ -234,10 +234,17 @@ class Evaluator:
         change, cosine = np.average(products, axis=0, weights=saved.one_in)
         return {"first_order_change": change, "gradient_cosine": cosine}
 
-    def _weighted_batches(self, probe: Probe, update: Update) -> list[tuple[Batch, torch.Tensor]]:
-        weights = (probe.weights[:, 0] / probe.weights[:, 0].sum()).to(self._like)
-        batches = self._batches(probe.transitions, update)
-        return list(zip(batches, weights.split(self._pass_size), strict=True))
+    def _weighted_batches(
+        self, probe: Probe, update: Update, most: int | None = None
+    ) -> list[tuple[Batch, torch.Tensor]]:
+        """The probe, or at `most` so many of its transitions at even spaces."""
+        transitions, weights = probe.transitions, probe.weights
+        if most and most < len(weights):
+            kept = (2 * np.arange(most) + 1) * len(weights) // (2 * most)
+            transitions, weights = transitions[kept], weights[kept]
+        shares = torch.from_numpy(weights / weights.sum()).to(self._like)
+        batches = self._batches(transitions, update)
+        return list(zip(batches, shares.split(self._pass_size), strict=True))
 
     def _batches(self, transitions: Transitions, update: Update) -> Iterator[Batch]:
         size = self._pass_size
@@ -265,10 +272,26 @@ class Evaluator:
             flops_each(self._learner.freeze, self._target.module, batch),
             self._values.body_passes,
             self._network.nbytes,
-            self._target.nbytes,
+            snapshot_bytes(self._network, self._target),
             transition_bytes,
+            self.snapshots.capacity,
+            self._values.is_wide(budget.PROBE_SIZES[2]),
             self._learner.workload,
         )
+
+
+def _variances(
+    saved: Saved, probe: Probe, measured: Measurements, changes: torch.Tensor
+) -> tuple[float, float]:
+    """`Feedback.variance` and `spread`, averaged over the updates."""
+    if len(measured.updates) < len(saved.updates):
+        return math.nan, math.nan
+    some = slice(None, None, math.ceil(len(saved.updates) / _JUDGED_UPDATES))
+    sums, one_in = measured.blocks[:, some].sum(axis=0), saved.one_in[some]
+    past = ~probe.future_of(np.array([update.transitions for update in saved.updates[some]]))
+    squares = np.square(changes[:, some].sum(dim=0).numpy() - sums[:, :1])
+    spreads = np.average(squares, axis=1, weights=past * probe.weights)
+    return float(one_in @ np.square(sums[:, 1:]).mean(axis=1)), float(one_in @ spreads)
 
 
 def _tanh_flops(shape: torch.Size, **_: Any) -> int:

@@ -1,34 +1,21 @@
 """The one look that every update gets, measured or not."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.evaluation.tracing import Structure
 
-_WEIGHTS = 64
+_WEIGHTS = 16
 
 
-class StepGauge:
-    """Tells how far a few weights of the head have moved.
-
-    It only sets chances, so a poor reading costs precision and never biases a result.
-    """
-
-    def __init__(self, network: Replica, structure: Structure) -> None:
-        self._network = network
-        heads = sorted(structure.heads) or structure.used
-        self._number = max(heads, key=lambda number: network.tensors[number].numel())
-        self.follow()
-        self._last = self._read()
-
-    def follow(self) -> None:
-        """Find the weights anew, since `param.data = ...` moves them."""
-        weights: torch.Tensor = self._network.live_tensors()[self._number].detach().flatten()
-        self._read = weights[:: math.ceil(len(weights) / _WEIGHTS)].tolist
-
-    def step(self) -> float:
-        """The distance since the last call."""
-        last, self._last = self._last, self._read()
-        return math.dist(last, self._last)
+def head_reader(network: Replica, structure: Structure) -> Callable[[], list[Any]]:
+    """Reads the head's live bias, or a few of its weights, until `param.data = ...` moves them."""
+    live = network.live_tensors()
+    head = min((live[n] for n in sorted(structure.heads) or structure.used), key=torch.numel)
+    some = head.detach().flatten()[:: math.ceil(head.numel() / _WEIGHTS)]
+    # Between two updates torch's code has left the caches, so Python's own is much quicker.
+    return some.numpy().data.tolist if some.is_cpu and some.dtype is torch.float32 else some.tolist

@@ -8,7 +8,9 @@ from traceback import walk_stack
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from interference_monitor import products
 from interference_monitor.evaluation.replica import Replica
 from interference_monitor.interception import Function, Intercept, Stop, tensors_in
 from interference_monitor.randomness import OwnNoise, draws_global_numbers
@@ -80,7 +82,13 @@ class Isolation:
 
     def own_noise(self) -> Intercept:
         """Around calls of the copies. Our own arithmetic draws nothing, and is faster outside."""
-        return Intercept(self._noise)
+        return Intercept(self._call)
+
+    def _call(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = func is functional.linear and not (kwargs or torch.is_grad_enabled())
+        if is_plain and args[0].ndim == args[1].ndim == 2:
+            return products.linear(*args)
+        return self._noise(func, *args, **kwargs)
 
     @contextmanager
     def without_noise(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from interference_monitor import products
 from interference_monitor.evaluation.blocks import Blocks
 from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
@@ -42,12 +43,18 @@ class ValuePasses:
         dense = {number for layer in layers for number in (layer.weight, layer.bias)}
         self._body = [number for number in range(len(replica.tensors)) if number not in dense]
         self._body_blocks = {self._block_of[n] for n in structure.used if n not in dense}
-        self._width = max((max(replica.tensors[layer.weight].shape) for layer in layers), default=1)
+        weights = [replica.tensors[layer.weight] for layer in layers]
+        self._largest = max(weights, key=torch.numel, default=torch.empty(0))
+        self._width = max((max(weight.shape) for weight in weights), default=1)
 
     @property
     def body_passes(self) -> int:
         """How often the body runs for the stages of one update."""
         return len(self._body_blocks)
+
+    def is_wide(self, rows: int) -> bool:
+        """Whether one snapshot makes a product that is large enough to go on its own."""
+        return products.is_large(rows * self._largest.numel(), self._largest)
 
     def values(self, batch: Batch, states: States, places: Sequence[int]) -> torch.Tensor:
         """Values under some `places` of `states`, shape (snapshots, transitions, critics)."""
@@ -70,10 +77,14 @@ class ValuePasses:
         forward = partial(self._learner.forward, self._replica.module, batch)
         constant = None if self._body_blocks else self._run_body(forward).contiguous()
         step = max(1, _CHUNK_ACTIVATIONS // (len(batch.returns) * self._width))
+        dense = _dense_together
+        if self.is_wide(len(batch.returns)):
+            step, dense = 1, _dense_alone
         chunks = []
         for first in range(0, len(places), step):
             chunk = places[first : first + step]
-            index = slice(chunk.start, chunk.stop) if isinstance(chunk, range) else list(chunk)
+            is_span = chunk[-1] - chunk[0] == len(chunk) - 1
+            index = slice(chunk[0], chunk[-1] + 1) if is_span else list(chunk)
             shared: dict[Any, torch.Tensor] = {}
             outputs = []
             for stage in stages:
@@ -85,7 +96,7 @@ class ValuePasses:
                         if constant is None
                         else constant.expand(len(chunk), -1, -1)
                     )
-                outputs.append(self._run_towers(shared, moved, sources, index))
+                outputs.append(self._run_towers(shared, moved, sources, partial(dense, index)))
             chunks.append(torch.stack([self._learner.values(part, batch) for part in outputs]))
         return torch.cat(chunks, dim=1)
 
@@ -112,7 +123,7 @@ class ValuePasses:
         shared: dict[Any, torch.Tensor],
         features: Any,
         sources: list[States],
-        index: slice | list[int],
+        dense: Callable[[DenseLayer, States, torch.Tensor], torch.Tensor],
     ) -> torch.Tensor:
         """`shared` holds results under the path of layers and weights that led to them."""
         outputs = []
@@ -122,21 +133,30 @@ class ValuePasses:
                 states = sources[layer.weight]
                 hidden, path = shared[path], (path, layer, id(states))
                 if path not in shared:
-                    shared[path] = _dense(layer, states, index, hidden)
+                    hidden = dense(layer, states, hidden)
+                    for activation in layer.activations:
+                        hidden = activation(hidden)
+                    shared[path] = hidden
             outputs.append(shared[path].mT.unflatten(2, self._structure.output_shape or (1,)))
         if not outputs:
             return shared[features]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-def _dense(
-    layer: DenseLayer, states: States, index: slice | list[int], hidden: torch.Tensor
+def _dense_together(
+    index: slice | list[int], layer: DenseLayer, states: States, hidden: torch.Tensor
 ) -> torch.Tensor:
     weight = states.tensors[layer.weight][index]
     if layer.bias is None:
-        hidden = torch.bmm(weight, hidden)
-    else:
-        hidden = torch.baddbmm(states.tensors[layer.bias][index].unsqueeze(2), weight, hidden)
-    for activation in layer.activations:
-        hidden = activation(hidden)
-    return hidden
+        return torch.bmm(weight, hidden)
+    return torch.baddbmm(states.tensors[layer.bias][index].unsqueeze(2), weight, hidden)
+
+
+def _dense_alone(
+    index: slice | list[int], layer: DenseLayer, states: States, hidden: torch.Tensor
+) -> torch.Tensor:
+    """For one snapshot of a wide network, whose products have a faster kernel."""
+    assert isinstance(index, slice)
+    tensors = states.at(index.start)
+    bias = None if layer.bias is None else tensors[layer.bias]
+    return products.linear(hidden[0].T, tensors[layer.weight], bias).T[None]

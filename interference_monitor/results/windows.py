@@ -71,6 +71,8 @@ class Windows:
         self._previous_end: int | None = None
         self._previewed_at: int | None = None
         self._is_drawn = False
+        self.widths = self._previous_widths = 1
+        """How often the width fits into the open window."""
         self.end = math.inf
         """The last step of the open window."""
 
@@ -90,6 +92,10 @@ class Windows:
         start = step - 1 if self._previous_end is None else self._previous_end
         if self.end - start < _LEAST_SHARE_OF_WIDTH * self.width:
             self.end += self.width
+
+    def extend(self, step: int) -> None:
+        """Keep the window open until `step` lies in it."""
+        self.end, self.widths = -(-step // self.width) * self.width, self.widths + 1
 
     def add(self, measured: Measurements) -> None:
         if measured.updates:
@@ -112,7 +118,7 @@ class Windows:
     def close(self) -> Window | None:
         """The open window, if it has measured updates that no drawn preview has shown."""
         end = self._previous_end = int(self.end)
-        self.end = math.inf
+        self.end, self._previous_widths, self.widths = math.inf, self.widths, 1
         if self.is_empty:
             return None
         window = None if self._is_drawn else self._window(end, self._open, self._recent)
@@ -122,11 +128,12 @@ class Windows:
     def preview(self, step: int) -> Window | None:
         """A point for the open window, which stays open in case training goes on.
 
-        A few updates would draw a false drop or spike, so it reaches back a whole width.
+        A few updates would draw a false drop or spike, so it reaches back as far as the last one.
         """
         if self.is_empty or self._is_drawn:
             return None
-        start, field = step - self.width, "number" if self._axis == "update" else "timestep"
+        start = step - self._previous_widths * self.width
+        field = "number" if self._axis == "update" else "timestep"
         earlier = [
             part.select(np.array([getattr(update, field) > start for update in part.updates]))
             for part in self._previous.parts

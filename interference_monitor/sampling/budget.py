@@ -3,40 +3,55 @@
 import math
 from typing import NamedTuple
 
-from interference_monitor.settings import MAX_ONE_IN, Settings
+from interference_monitor.sampling.reservoir import DEFAULT_BYTES
+from interference_monitor.sampling.statistics import ENOUGH_FOR_A_TAIL
+from interference_monitor.settings import Settings
 from interference_monitor.td import Workload
 
-# A smaller probe serves where it is precise enough, or lets every update be measured.
-PROBE_SIZES = (384, 256, 192, 128)
-SHORT_PAST = 1_024
-# When a target changes after a long rest, TD errors and updates are for a while a hundred times
-# their usual size. Those updates get a larger probe of their own.
-LONG_REST, UPDATES_AFTER_REST, PROBE_AFTER_REST = 1_000, 64, 512
+PROBE_SIZES = (128, 192, 256, 384, 512, 768, 1_024)
+_FIRST_PROBE = 384
+COMPANION_ROWS = 128
+# When a target changes after a long rest, TD errors are for a while a hundred times their usual
+# size. The updates of that while get a probe of their own.
+LONG_REST, UPDATES_AFTER_REST = 1_000, 64
 # Queued updates share a probe, of which each uses only the transitions from its own past.
 MAX_GROWTH = 1.5
 
-_MAX_PROBE_BYTES = 8_000_000
+_BUDGET = 0.038
+"""The share of training's time that all of the monitor's work may take."""
+_SHORT_RUN_BUDGET = 700_000
+"""A run of a few seconds may spend this many microseconds, or its curves would have no shape."""
+_LEAST_FOR_MEASURING = 0.3 * _BUDGET
+_MARGIN = 1.25
+_SMALL_TRANSITION_BYTES, _MAX_PROBE_BYTES = 8_000, 30_000_000
 _MAX_QUEUE, _MAX_QUEUE_BYTES, _MAX_QUEUE_VALUES = 512, 84_000_000, 1_000_000
-_MAX_CANDIDATES_EACH, _UPDATES_PER_CANDIDATE = 16, 6
-# Shares of training's time. Seeing every update is worth a little more than seeing a sample.
-_BUDGET_FOR_ALL, _BUDGET_FOR_SHARE = 0.05, 0.04
-# With a smaller share a short iteration gets too few runs, which hurts more than a small probe.
-_SPARSE, _PROBE_IF_SPARSE = 14, 256
+_MAX_CANDIDATES, _MAX_CANDIDATES_EACH, _UPDATES_PER_CANDIDATE = 4_096, 12, 3
 
 
 class Costs:
-    """Rough times in microseconds, fitted on one CPU core. Only their ratios matter."""
+    """Rough times in microseconds on one CPU core, with what cold caches add."""
 
-    FLOP = 1 / 75_000
-    COPIED_BYTE = 1 / 5_000
-    OPTIMIZED_BYTE = 1 / 1_000
-    TRAINING_STEP = 900
-    ENV_STEP = 170
-    BOOKKEEPING = 35
-    MODULE_CALL = 130
-    # And counts: of passes that score candidates, of calls that make a batch, of a tanh's FLOPs.
-    SCORING_PASSES = 0.5
+    FLOP = 1 / 100_000
+    WIDE_FLOP = 1 / 180_000
+    COPIED_BYTE = 1 / 2_500
+    # Of training.
+    OPTIMIZED_BYTE = 1 / 2_000
+    TRAINING_STEP = 550
+    ENV_STEP = 110
+    # Of the monitor: for any update or step, a measured update, a queue and a window.
+    HOOKS = 17
+    COPIED_STEP = 6
+    SAVING = 90
+    PROBE_ROW = 0.2
+    MODULE_CALL = 100
+    QUEUE = 4_000
+    WINDOW = 4_000
+    # Once in a run.
+    START = 100_000
+    NEW_BYTE = 1 / 500
+    # And counts: of calls that make a batch, of passes for the companions, of a tanh's FLOPs.
     CALLS_FOR_INPUTS = 5
+    COMPANION_PASSES = 7
     TANH_FLOPS = 200
 
 
@@ -48,71 +63,111 @@ class Sizes(NamedTuple):
     target_flops: float
     module_calls: int
     network_bytes: int
-    target_bytes: int
+    snapshot_bytes: int
     transition_bytes: int
+    queue_length: int
+    is_wide: bool
+    """Whether the network has dense layers that get the faster kernel."""
     workload: Workload
+
+    @property
+    def flop_time(self) -> float:
+        return Costs.WIDE_FLOP if self.is_wide else Costs.FLOP
 
 
 class Misses(NamedTuple):
-    """How often an update could not reuse the last one's values, targets and inputs."""
+    """How often a measured update could not reuse the last one's values, targets and inputs."""
 
     start: float
     target: float
     inputs: float
 
 
+class Pace(NamedTuple):
+    """How many updates fall into one width of a window, and into the whole planned run."""
+
+    window: float
+    run: float
+
+
 class Plan(NamedTuple):
-    probe_size: int
-    one_in: int
+    share: float
+    """Of the updates, to be measured."""
+    enough: float
+    """The measured updates that a window must hold, unless the user has set its width."""
 
 
-def may_enlarge(settings: Settings, transition_bytes: int) -> bool:
-    """Images make do with the smallest probe, which leaves time for more updates."""
-    is_ours_to_choose = settings.eval_set is None and not settings.probe_size
-    return is_ours_to_choose and transition_bytes * SHORT_PAST <= _MAX_PROBE_BYTES
+def probe_size(settings: Settings, transition_bytes: int, past: int, needed: float | None) -> int:
+    """The smallest that is precise enough. A short past is taken whole, unless it is of images.
+
+    :param needed: the size that would be just precise enough, once a probe has shown it.
+    """
+    if fixed := fixed_size(settings):
+        return fixed
+    sizes = [size for size in PROBE_SIZES if size * transition_bytes <= _MAX_PROBE_BYTES]
+    sizes = sizes or list(PROBE_SIZES[:1])
+    if transition_bytes <= _SMALL_TRANSITION_BYTES:
+        needed = sizes[-1] if past <= sizes[-1] else needed or _FIRST_PROBE
+    size = next((size for size in sizes if size >= (needed or 0)), sizes[-1])
+    return min(size, settings.reservoir_size or size)
 
 
-def probe_sizes(settings: Settings, transition_bytes: int) -> list[int]:
-    """Those to choose from, largest first."""
-    if fixed := len(settings.fixed_transitions or ()) or settings.probe_size:
-        return [fixed]
-    sizes = [min(size, settings.reservoir_size or size) for size in PROBE_SIZES]
-    return sizes if may_enlarge(settings, transition_bytes) else sizes[-1:]
-
-
-def queue_length(settings: Settings, transition_bytes: int, snapshot_bytes: int) -> int:
+def queue_length(settings: Settings, snapshot_bytes: int) -> int:
     """How many updates may wait to be measured together."""
-    by_values = _MAX_QUEUE_VALUES // probe_sizes(settings, transition_bytes)[0]
+    by_values = _MAX_QUEUE_VALUES // (fixed_size(settings) or PROBE_SIZES[-1])
     return max(1, min(_MAX_QUEUE, _MAX_QUEUE_BYTES // snapshot_bytes, by_values))
 
 
 def candidate_count(probe_size: int, updates: int) -> int:
     """How many transitions are worth scoring for a probe that will serve this many updates."""
-    each = min(_MAX_CANDIDATES_EACH, updates / _UPDATES_PER_CANDIDATE)
-    return round(probe_size * each) if each >= 2 else probe_size
+    each = min(_MAX_CANDIDATES_EACH, updates / _UPDATES_PER_CANDIDATE, _MAX_CANDIDATES / probe_size)
+    return probe_size * max(1, int(each))
 
 
-def plan(settings: Settings, sizes: Sizes, misses: Misses, needed: float) -> Plan:
-    """The largest probe that every update can afford; failing that, a share of the updates.
-
-    :param needed: the probe size that would be precise enough.
-    """
-    choices = probe_sizes(settings, sizes.transition_bytes)
+def allowance(settings: Settings, pace: Pace) -> float:
+    """A run's first updates are all measured, for as long as that takes no more microseconds."""
     if settings.measure_every != "auto":
-        return Plan(choices[0], settings.measure_every)
-    training = _training_time(sizes)
-    for size in choices:
-        if _measuring_time(sizes, size, misses) <= _BUDGET_FOR_ALL * training:
-            return Plan(size, 1)
-    # The first update of a run can reuse neither the last one's values nor its targets.
-    start, target = (rate + (1 - rate) / 4 for rate in misses[:2])
-    misses = Misses(start, target, misses.inputs)
-    enough = min((size for size in choices if size >= needed), default=choices[0])
-    for size in choices[choices.index(enough) :]:
-        one_in = _measuring_time(sizes, size, misses) / (_BUDGET_FOR_SHARE * training)
-        if one_in <= _SPARSE or size <= _PROBE_IF_SPARSE:
-            break
-    return Plan(size, min(math.ceil(one_in), MAX_ONE_IN))
+        return 0
+    return _SHORT_RUN_BUDGET / (2 if pace.run == math.inf else 20)  # An open end may be near.
+
+
+def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
+    """What the budget allows, if measuring an update takes `each`."""
+    if settings.measure_every != "auto":
+        return Plan(1 / settings.measure_every, ENOUGH_FOR_A_TAIL)
+    training, window = _training_time(sizes), _window_time(settings, sizes)
+    watching = Costs.HOOKS + Costs.COPIED_STEP * sizes.workload.copied_steps
+    start = Costs.START + Costs.NEW_BYTE * _new_bytes(settings, sizes, pace)
+    spare = max(_BUDGET * training, _SHORT_RUN_BUDGET / pace.run) - watching - start / pace.run
+    spare = max(spare, _LEAST_FOR_MEASURING * training)
+    # Fewer and better points, where a window's own cost would leave little for its updates.
+    enough = max(ENOUGH_FOR_A_TAIL, min(window / each / 2, 2 * ENOUGH_FOR_A_TAIL))
+    if settings.window:
+        least = _MARGIN * ENOUGH_FOR_A_TAIL / pace.window
+    else:
+        least = spare / (each + window / (_MARGIN * enough))
+    return Plan(min(1, max((spare - window / pace.window) / each, least)), enough)
+
+
+def measuring_time(sizes: Sizes, rows: int, misses: Misses, is_scored: bool) -> float:
+    """Of one update, on a probe of this many `rows`."""
+    flops = sizes.staged_flops + misses.start * sizes.value_flops
+    flops += misses.target * sizes.target_flops
+    if is_scored and sizes.queue_length >= 2 * _UPDATES_PER_CANDIDATE:
+        scored = min(1 / _UPDATES_PER_CANDIDATE, _MAX_CANDIDATES / rows / ENOUGH_FOR_A_TAIL)
+        flops += scored * 2 * (sizes.value_flops + sizes.target_flops)
+    calls = sizes.module_calls * (1 + misses.start) + misses.target
+    return (
+        Costs.SAVING
+        + Costs.QUEUE / sizes.queue_length
+        + sizes.snapshot_bytes * Costs.COPIED_BYTE
+        + rows * (flops * sizes.flop_time + Costs.PROBE_ROW)
+        + (calls + Costs.CALLS_FOR_INPUTS * misses.inputs) * Costs.MODULE_CALL
+    )
+
+
+def fixed_size(settings: Settings) -> int | None:
+    return len(settings.fixed_transitions or ()) or settings.probe_size
 
 
 def _training_time(sizes: Sizes) -> float:
@@ -124,16 +179,14 @@ def _training_time(sizes: Sizes) -> float:
     )
 
 
-def _measuring_time(sizes: Sizes, probe_size: int, misses: Misses) -> float:
-    flops = (
-        sizes.staged_flops
-        + (misses.start + Costs.SCORING_PASSES) * sizes.value_flops
-        + misses.target * sizes.target_flops
-    )
-    calls = sizes.module_calls * (1 + misses.start) + misses.target
-    return (
-        Costs.BOOKKEEPING
-        + (2 * sizes.network_bytes + sizes.target_bytes) * Costs.COPIED_BYTE
-        + flops * probe_size * Costs.FLOP
-        + (calls + Costs.CALLS_FOR_INPUTS * misses.inputs) * Costs.MODULE_CALL
-    )
+def _new_bytes(settings: Settings, sizes: Sizes, pace: Pace) -> float:
+    """Memory that the monitor is the first to touch. Images fill the reservoir within seconds."""
+    kept = min(pace.run * sizes.workload.env_steps * sizes.transition_bytes, DEFAULT_BYTES)
+    queued = min(sizes.queue_length, 2 * ENOUGH_FOR_A_TAIL) * sizes.snapshot_bytes
+    return queued + (0 if settings.eval_set else kept)
+
+
+def _window_time(settings: Settings, sizes: Sizes) -> float:
+    rows = fixed_size(settings) or COMPANION_ROWS
+    a_pass = rows * sizes.value_flops * sizes.flop_time + Costs.MODULE_CALL
+    return Costs.QUEUE + Costs.WINDOW + settings.companions * Costs.COMPANION_PASSES * a_pass

@@ -1,30 +1,31 @@
-"""Follows the budget's plan: which updates to save, when to measure them, and on what probe."""
+"""Follows the budget: which updates to save, when to measure them, and on what probe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from interference_monitor.sampling import budget
-from interference_monitor.sampling.probe import Candidates, Probe, ProbeSampler, Scores, whole_probe
+from interference_monitor.sampling.probe import Probe, whole_probe
 from interference_monitor.sampling.reservoir import Reservoir
-from interference_monitor.sampling.schedule import Odds, Schedule, Update
+from interference_monitor.sampling.sampler import Candidates, ProbeSampler
+from interference_monitor.sampling.schedule import Schedule, Update
 from interference_monitor.settings import Settings
 
-# Reuse is assumed for this many updates, so that one early target sync does not set the share.
-_CALM_UPDATES = 16
+_REMEMBERED_UPDATES = 64
 
 
 class Feedback(NamedTuple):
     """What measuring on a probe tells about the next one."""
 
     td_errors: np.ndarray
-    """Of each transition, at the middle update."""
-    changes: torch.Tensor
-    """Accuracy changes, shape (blocks, updates, transitions)."""
+    """Of each transition, at a usual update."""
+    variance: float
+    """Of the estimate of an update's accuracy change."""
+    spread: float
+    """The variance of that change from one transition to the next."""
     misses: np.ndarray
-    """For each pair of successive updates, the three fields of `budget.Misses` as flags."""
+    """For each update, the three fields of `budget.Misses` as flags."""
 
 
 class Chooser:
@@ -32,59 +33,64 @@ class Chooser:
         self, settings: Settings, probe_rng: np.random.Generator, schedule_rng: np.random.Generator
     ) -> None:
         self._settings = settings
-        self._sampler, self._schedule = ProbeSampler(probe_rng), Schedule(schedule_rng)
-        self._odds = Odds()
-        self._after_rest = range(1, 1 + budget.UPDATES_AFTER_REST)
-        self._may_enlarge = False
+        self._sampler, self.schedule = ProbeSampler(probe_rng), Schedule(schedule_rng)
+        self._after_rest = 1, 1 + budget.UPDATES_AFTER_REST
+        self._allowance: float | None = None
+        self._time_each = self._enough = 0.0
 
     def fit(self, sizes: budget.Sizes) -> None:
-        """Plan anew for networks of these sizes."""
-        self._sizes, self._pairs, self._misses = sizes, _CALM_UPDATES, np.zeros(3)
-        self._may_enlarge = budget.may_enlarge(self._settings, sizes.transition_bytes)
-        self._replan()
+        """Start anew with networks of these sizes. `plan` must follow."""
+        self._sizes, self._misses = sizes, np.array([1.0, 1.0, 0.0])
 
-    def stands_for(self, last_step: Callable[[], float]) -> int:
-        """For how many updates the next one stands: 0 if it is not to be measured."""
-        if self._plan.one_in == 1:
-            return 1
-        one_in = self._odds.one_in(1 / self._plan.one_in, last_step())
-        return one_in if self._schedule.takes(one_in) else 0
+    def plan(self, past: int, pace: budget.Pace) -> None:
+        """Set the share, for a `past` of this many transitions."""
+        rows, misses = self._probe_size(past), budget.Misses(*self._misses.tolist())
+        is_scored = self._settings.eval_set is None and past > rows
+        rows = rows if self._settings.eval_set else min(rows, round(past * budget.MAX_GROWTH))
+        schedule, each = self.schedule, budget.measuring_time(self._sizes, rows, misses, is_scored)
+        schedule.share, self._enough = budget.plan(self._settings, self._sizes, each, pace)
+        left = budget.allowance(self._settings, pace)
+        if self._allowance is not None:
+            left = self._allowance + schedule.certain * self._time_each
+        schedule.certain, self._allowance, self._time_each = int(left // each), left % each, each
 
-    def end_iteration(self, updates: int, length: int) -> None:
-        """Note that the target changed after `updates` in all and `length` since it last did."""
-        if length >= budget.LONG_REST and self._plan.one_in == 1:
-            self._after_rest = range(updates + 1, updates + 1 + budget.UPDATES_AFTER_REST)
+    def begin_window(self) -> None:
+        self.schedule.sampled, self.schedule.has_skipped = 0, False
 
-    def is_due(self, queue: Sequence[Update], transitions: int) -> bool:
-        """Whether the next update cannot share a probe with those in `queue`."""
-        rest = self._after_rest
-        return transitions > budget.MAX_GROWTH * queue[0].transitions or (
-            self._may_enlarge and queue[-1].number + 1 in (rest.start, rest.stop)
+    @property
+    def has_enough_for_a_point(self) -> bool:
+        return not self.schedule.has_skipped or self.schedule.sampled >= self._enough
+
+    def end_rest(self, updates: int) -> None:
+        """Note that the target changed after a long rest, and `updates` in all."""
+        self._after_rest = updates + 1, updates + 1 + budget.UPDATES_AFTER_REST
+
+    def is_due(self, first: Update, number: int, transitions: int) -> bool:
+        """Whether update `number` cannot share a probe with the `first` of the queue."""
+        return transitions > budget.MAX_GROWTH * first.transitions or (
+            not budget.fixed_size(self._settings)
+            and self._sizes.queue_length >= budget.UPDATES_AFTER_REST
+            and any(first.number < edge <= number for edge in self._after_rest)
         )
 
     def draw_candidates(self, reservoir: Reservoir, queue: Sequence[Update]) -> Candidates:
-        size = self._plan.probe_size
-        if self._may_enlarge and queue[-1].transitions <= budget.SHORT_PAST:
-            size = budget.SHORT_PAST
-        elif self._may_enlarge and queue[0].number in self._after_rest and queue[0].one_in == 1:
-            size = budget.PROBE_AFTER_REST
+        size = self._probe_size(queue[-1].transitions)
         count = budget.candidate_count(size, len(queue))
         return self._sampler.draw_candidates(reservoir, count, size)
 
-    def draw_probe(self, candidates: Candidates | None, scores: Scores | None) -> Probe:
+    def draw_probe(self, candidates: Candidates | None, errors: np.ndarray | None) -> Probe:
         """Without candidates, the whole `eval_set`."""
         if candidates is not None:
-            return self._sampler.draw_probe(candidates, scores)
+            return self._sampler.draw_probe(candidates, errors)
         assert self._settings.fixed_transitions is not None
         return whole_probe(self._settings.fixed_transitions)
 
     def learn(self, probe: Probe, feedback: Feedback) -> None:
         if probe.reservoir is not None:
             self._sampler.learn(probe, feedback.td_errors)
-            self._sampler.judge(probe, feedback.changes)
-        self._pairs += len(feedback.misses)
-        self._misses += feedback.misses.sum(axis=0)
-        self._replan()
+            self._sampler.judge(probe, feedback.variance, feedback.spread)
+        novelty = min(1, len(feedback.misses) / _REMEMBERED_UPDATES + 0.2)
+        self._misses += novelty * (feedback.misses.mean(axis=0) - self._misses)
 
     def describe(self, probe: Probe) -> str:
         size, reservoir = len(probe.transitions), probe.reservoir
@@ -96,6 +102,6 @@ class Chooser:
             return "all past transitions"
         return f"{size:,} weighted ones that stand for all past transitions"
 
-    def _replan(self) -> None:
-        misses = budget.Misses(*self._misses / self._pairs)
-        self._plan = budget.plan(self._settings, self._sizes, misses, self._sampler.size_needed)
+    def _probe_size(self, past: int) -> int:
+        needed = self._sampler.size_needed
+        return budget.probe_size(self._settings, self._sizes.transition_bytes, past, needed)

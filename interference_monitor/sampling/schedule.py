@@ -1,6 +1,6 @@
 """Which updates are measured."""
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from interference_monitor.td import Normaliser
 _EVEN_PART = 0.25
 # Both are counted in measured updates.
 _MEMORY, _DEBT_THAT_DAMPS = 30, 20
+_INFINITE = float("inf")
 
 
 class Update(NamedTuple):
@@ -28,50 +29,71 @@ class Update(NamedTuple):
     normaliser: Normaliser | None
 
 
-class Odds:
-    """Gives an update a chance that grows with the square of the step before it.
-
-    The worst updates overshoot, carried by the momentum of a large step.
-    """
-
-    def __init__(self) -> None:
-        self._usual, self._seen, self._debt = 0.0, 0, 0.0
-
-    def one_in(self, share: float, step: float) -> int:
-        """Over a run, the chances average `share`. A `step` of 0 or NaN says nothing."""
-        chance, square = share, step * step
-        if 0 < square < math.inf:
-            if usual := self._usual:
-                square = min(square, usual / share)
-                chance *= _EVEN_PART + (1 - _EVEN_PART) * square / usual
-            self._seen += 1
-            self._usual += (square - usual) * max(1 / self._seen, share / _MEMORY)
-        one_in = min(round(math.exp(self._debt / _DEBT_THAT_DAMPS) / chance) or 1, MAX_ONE_IN)
-        self._debt += 1 / one_in - share
-        return one_in
-
-
 class Schedule:
-    """Lays the chances end to end, and takes the update at a random place in each unit.
+    """Gives each update a chance that grows with the square of the step before it.
 
-    That spreads the sample evenly, and unlike a fixed stride it cannot alias with target syncs.
-    The rule at the seams is Deville's, which keeps each chance exact.
+    The worst updates overshoot, carried by the momentum of a large step. Over a run the chances
+    average `share`. They are laid end to end, and the update at a random place in each unit is
+    taken. That spreads the sample evenly, and unlike a fixed stride it cannot alias with syncs.
     """
+
+    __slots__ = (
+        *("_damping", "_filled", "_last", "_mark", "_rng", "_seen", "_usual"),
+        *("certain", "has_skipped", "read_weights", "sampled", "share"),
+    )
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
+        self._usual, self._seen, self._damping = 0.0, 0.0, 1.0
         self._filled, self._mark = 0.0, rng.random()
+        self._last: list[float] = []
+        self.read_weights: Callable[[], list[float]] = list
+        """Gives a few live weights. A poor reading costs precision, and never biases a result."""
+        self.share = 1.0
+        self.certain = 0
+        """How many of the next updates are taken in any case."""
+        self.sampled, self.has_skipped = 0, False
+        """What has happened since they were last reset. Certain updates do not count."""
 
-    def takes(self, one_in: int) -> bool:
-        if one_in == 1:
+    def stands_for(self) -> int:
+        """For how many updates the next one stands: 0 if it is not to be measured.
+
+        Every update comes through here on cold caches, where a call such as `min` or `math.dist`
+        costs as much as ten lines of plain arithmetic.
+        """
+        chance = share = self.share
+        if share == 1:
+            return 1
+        last, self._last, square = self._last, self.read_weights(), 0.0
+        for before, now in zip(last, self._last):  # noqa: B905
+            square += (now - before) * (now - before)
+        if 0 < square < _INFINITE:
+            if usual := self._usual:
+                square = square if square * share < usual else usual / share
+                chance *= _EVEN_PART + (1 - _EVEN_PART) * square / usual
+            self._seen = self._seen + 1 if self._seen * share < _MEMORY else _MEMORY / share
+            self._usual += (square - usual) / self._seen
+        if self.certain:
+            self.certain -= 1
+            return 1
+        one_in = int(self._damping / chance + 0.5) or 1
+        one_in = one_in if one_in < MAX_ONE_IN else MAX_ONE_IN
+        self._damping *= 1 + (1 / one_in - share) / _DEBT_THAT_DAMPS
+        if one_in > 1:
+            start = self._filled
+            self._filled = start + 1 / one_in
+            is_taken = start <= self._mark < self._filled
+            if not (self._cross_seam(start, is_taken) if self._filled >= 1 else is_taken):
+                self.has_skipped = True
+                return 0
+        self.sampled += 1
+        return one_in
+
+    def _cross_seam(self, start: float, is_taken: bool) -> bool:
+        """Deville's rule, which keeps the chance of an update that lies in two units exact."""
+        spill = self._filled = self._filled - 1
+        if not is_taken and self._rng.random() * start < spill:
+            self._mark = -1.0
             return True
-        start = self._filled
-        end = self._filled = start + 1 / one_in
-        is_taken = start <= self._mark < end
-        if end >= 1:
-            spill = self._filled = end - 1
-            if not is_taken and self._rng.random() * start < spill:
-                is_taken, self._mark = True, -1.0
-            else:
-                self._mark = self._rng.uniform(spill, 1)
+        self._mark = self._rng.uniform(spill, 1)
         return is_taken

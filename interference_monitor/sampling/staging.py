@@ -16,12 +16,12 @@ class StagedSteps:
 
     def __init__(self) -> None:
         self._steps: list[tuple[Any, ...]] = []
-        self._limit = _MAX_STEPS
+        self._rows, self._row_bytes = 0, 0
         self._shapes: list[Any] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) >= self._limit
+        return len(self._steps) >= _MAX_STEPS or self._rows * self._row_bytes >= _MAX_BYTES
 
     def add(self, *step: Any) -> int:
         """Copy one transition, or one from each environment, and return how many that was."""
@@ -34,24 +34,24 @@ class StagedSteps:
         if shapes != self._shapes or len(step[2]) != len(step[4]):
             self._check(step, shapes)
         self._steps.append(step)
+        self._rows += len(step[2])
         return len(step[2])
 
     def take(self) -> Transitions | None:
         """All that was added since the last call."""
-        steps, self._steps = self._steps, []
+        steps, self._steps, self._rows = self._steps, [], 0
         if not steps:
             return None
         return Transitions(*(map_observations(_join, *field) for field in zip(*steps, strict=True)))
 
     def _check(self, step: tuple[Any, ...], shapes: list[Any]) -> None:
         """A bad step is refused now, and not a thousand steps later when it is stored."""
-        step_bytes = max(1, Transitions(*step).nbytes)
+        step_bytes = Transitions(*step).nbytes
         if self._shapes:
             raise ValueError(
                 f"This step has the shapes {shapes}, but the first had {self._shapes}."
             )
-        self._shapes = shapes
-        self._limit = max(1, min(_MAX_STEPS, _MAX_BYTES // step_bytes))
+        self._shapes, self._row_bytes = shapes, step_bytes // max(1, len(step[2]))
 
 
 def _shape_of_one(field: Any) -> Any:

@@ -46,17 +46,17 @@ class Attachment:
             self._unhook()
             self.watch.close()
             raise
+        self.on_step = partial(self.watch.guard, self._feed.on_step)
+        """Takes the loop's variables. Returns after how many steps to call it again, or None."""
 
     @property
     def is_current(self) -> bool:
         return not self.watch.is_closed and self._call.is_current
 
-    def on_step(self, loop: dict[str, Any]) -> int:
-        """Returns after how many steps to call it again."""
-        return self.watch.guard(self._feed.on_step, loop) or 1
-
     def on_rollout_end(self) -> None:
-        self.watch.guard(self._on_rollout_end)
+        learner = self._learner  # DQN ends a rollout at each update, and mostly needs nothing.
+        if learner.follows_rollouts or learner.optimizer is not self._optimizer:
+            self.watch.guard(self._on_rollout_end)
 
     def close(self, has_ended: bool = False, is_piece: bool = False) -> None:
         """`has_ended` if training ends just now, and not some time ago with an exception."""
@@ -71,6 +71,7 @@ class Attachment:
         self._hook(learner_for(model))
         self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
         self._feed.start()
+        watch.bring_news = self._bring_news
         watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
         if is_first:
@@ -89,7 +90,7 @@ class Attachment:
         watch = self.watch
         self._learner, self._optimizer = learner, learner.optimizer
         self._hooks = [
-            StepHooks(self._optimizer, self._before_step, partial(watch.guard, watch.end_update)),
+            StepHooks(self._optimizer, self._before_step, watch.end_update),
             *learner.further_hooks(watch),
         ]
 
@@ -108,30 +109,34 @@ class Attachment:
             )
         self._learner.on_rollout_end()
         if self._learner.starts_with_rollout_end:
-            self._begin_update()
+            self._begun_early = False
+            self._before_step()
             self._begun_early = True
 
     def _before_step(self) -> None:
-        if not self._call.is_current:  # An exception ended our `learn()`, and this is another.
+        """Most updates are not measured, and get by with a few comparisons."""
+        model, watch = self.model, self.watch
+        if model.start_time != self._call.start_time:  # An exception ended our `learn()`.
             for hooks in self._hooks:
                 hooks.silence()
-            self.watch.close()
+            watch.close()
         elif self._begun_early:
             self._begun_early = False
         else:
-            self.watch.guard(self._begin_update)
+            if self._is_offline:  # No steps tell of a buffer that is being refilled.
+                watch.guard(self._feed.catch_up)
+            try:
+                if (iteration := self._learner.iteration()) != self._bookmark.iteration:
+                    self._bookmark.iteration = iteration
+                    watch.end_iteration()
+            except Exception as error:
+                watch.fail(error)
+            watch.begin_update(model.num_timesteps)
 
-    def _begin_update(self) -> None:
+    def _bring_news(self) -> None:
         self._feed.catch_up()
-        timestep = self.model.num_timesteps
-        if timestep > self._run.windows.end:  # This update closes the window of those episodes.
-            self._feed.report_episodes()
-        iteration = self._learner.iteration()
-        if iteration != self._bookmark.iteration:
-            self._bookmark.iteration = iteration
-            self._learner.on_iteration_start()
-            self.watch.end_iteration()
-        self.watch.begin_update(timestep)
+        self._feed.report_episodes()
+        self._learner.before_saving()
 
 
 def _notes(model: Any, run: Run, is_first: bool) -> Iterator[str]:

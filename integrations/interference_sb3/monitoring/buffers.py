@@ -82,7 +82,10 @@ class BufferReader:
             map_observations(check, getattr(self.buffer, name), seen)
         self.needs_checking = not step["rewards"].any() or step["dones"].any()
 
-    def fetch(self, numbers: np.ndarray) -> Transitions:
+    def skim(self, numbers: np.ndarray) -> Transitions:
+        return self.fetch(numbers, with_observations=False)
+
+    def fetch(self, numbers: np.ndarray, with_observations: bool = True) -> Transitions:
         buffer = self.buffer
         slots, envs = np.divmod(numbers, buffer.n_envs)
         slots %= buffer.buffer_size
@@ -92,15 +95,15 @@ class BufferReader:
             ends = (buffer.dones[ahead] + buffer.timeouts[ahead]) > 0
             steps = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, self._steps)
             rewards, last = buffer.rewards[ahead], (slots + steps - 1) % buffer.buffer_size
+        seen = following = np.empty((len(numbers), 0))
+        if with_observations:
+            seen = map_observations(lambda array: array[slots, envs], buffer.observations)
+            following = self._next_observations(last, envs)
+        terminated = buffer.dones[last, envs] * (1 - buffer.timeouts[last, envs])
+        return Transitions(seen, buffer.actions[slots, envs], rewards, following, terminated, steps)
+
+    def _next_observations(self, slots: np.ndarray, envs: np.ndarray) -> Any:
+        buffer = self.buffer
         if buffer.optimize_memory_usage:
-            following = buffer.observations[(last + 1) % buffer.buffer_size, envs]
-        else:
-            following = map_observations(lambda array: array[last, envs], buffer.next_observations)
-        return Transitions(
-            map_observations(lambda array: array[slots, envs], buffer.observations),
-            buffer.actions[slots, envs],
-            rewards,
-            following,
-            buffer.dones[last, envs] * (1 - buffer.timeouts[last, envs]),
-            steps,
-        )
+            return buffer.observations[(slots + 1) % buffer.buffer_size, envs]
+        return map_observations(lambda array: array[slots, envs], buffer.next_observations)

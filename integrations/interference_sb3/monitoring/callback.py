@@ -177,8 +177,7 @@ class InterferenceCallback(BaseCallback):
             if not self._saw_rollout_start:
                 raise ValueError(_NESTED)
             if self._attachment is not None:
-                steps = self._attachment.on_step(self.locals)
-                self._steps_to_skip = min(steps, self._steps_left_in_window() + 1)
+                self._steps_to_skip = self._attachment.on_step(self.locals) or 1
                 return not (self._stop_on and self._must_stop())
         return True
 
@@ -188,10 +187,6 @@ class InterferenceCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._detach(has_ended=True, is_piece=not self.locals.get("reset_num_timesteps", True))
-
-    def _steps_left_in_window(self) -> int:
-        """Its point must be logged before SB3 logs a later step, or W&B would drop it."""
-        return -self.num_timesteps % self._run.windows.width // self.model.n_envs
 
     def _must_stop(self) -> bool:
         """Each kind stops a run only once, so that a stopped run can go on."""

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from interference_monitor import Settings, Watch
+from interference_monitor import Settings, Transitions, Watch, map_observations
 from interference_sb3 import internals
 from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
 from interference_sb3.monitoring.sequences import SequenceReader, is_recurrent
@@ -12,6 +13,7 @@ from interference_sb3.monitoring.steps import StepReader
 
 # How late a finished window may be written when no update follows it.
 _IDLE_STEPS = 64
+_MOST_STEPS, _BYTES_AT_ONCE = 256, 200_000
 
 
 class Feed:
@@ -27,10 +29,11 @@ class Feed:
     def on_step(self, loop: dict[str, Any]) -> int:
         """Called before SB3 stores a step. Returns after how many steps to call it again."""
         self._report_time()
-        return _IDLE_STEPS
+        # A window's point must be logged before SB3 logs a later step, or W&B would drop it.
+        return min(_IDLE_STEPS, self._watch.timesteps_left_in_window // self._model.n_envs + 1)
 
     def catch_up(self) -> None:
-        """Called before each update."""
+        """Bring the transitions that are complete."""
 
     def finish(self) -> None:
         self.catch_up()
@@ -46,19 +49,42 @@ class Feed:
             new = internals.new_episodes(self._model, self._last_episode)
             self._last_episode = episodes[-1]
             for episode in new:
-                self._watch.add_return(float(episode["r"]))
+                self._watch.add_return(float(episode["r"]), self._model.num_timesteps)
 
 
 class RolloutFeed(Feed):
+    """Sees every step, so it only copies them there, and hands them on many at a time."""
+
     def __init__(self, model: Any, watch: Watch) -> None:
         super().__init__(model, watch)
         self._reader = (SequenceReader if is_recurrent(model) else StepReader)(model)
+        self._steps: list[tuple[Any, ...]] = []
+        self._most, self._steps_to_look = 1, 1
 
     def on_step(self, loop: dict[str, Any]) -> int:
         if self._watch.is_measuring:
-            self._watch.observe(*self._reader.read(loop))
-        self._report_time()
+            self._steps.append(self._reader.read(loop))
+        self._steps_to_look -= 1
+        if not self._steps_to_look:
+            if len(self._steps) >= self._most:
+                self.catch_up()
+            self._steps_to_look = min(self._most, super().on_step(loop))
+        if True in loop["dones"].tolist():  # SB3 notes the episode after this call.
+            self._steps_to_look = 1
         return 1
+
+    def catch_up(self) -> None:
+        steps, self._steps = self._steps, []
+        if steps:
+            fields = [map_observations(_join, *field) for field in zip(*steps, strict=True)]
+            self._watch.observe(*fields, timestep=self._model.num_timesteps)
+            if self._most == 1:
+                step_bytes = Transitions(*fields).nbytes / len(steps)
+                self._most = max(2, min(_MOST_STEPS, int(_BYTES_AT_ONCE / step_bytes)))
+
+
+def _join(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts)
 
 
 class ReplayFeed(Feed):
@@ -81,8 +107,7 @@ class ReplayFeed(Feed):
     def on_step(self, loop: dict[str, Any]) -> int:
         if not self._watch.is_measuring:
             return super().on_step(loop)
-        if self._steps_to_read <= 0 or self._expected:
-            self.catch_up(unstored=self._model.n_envs)
+        self.catch_up(unstored=self._model.n_envs)
         if self._steps_to_read <= 0:
             self._watch.settle()
             self._steps_to_read = self._reader.steps_between_reads
@@ -103,8 +128,9 @@ class ReplayFeed(Feed):
         if self._expected is not None:
             self._reader.check_latest(self._expected)
             self._expected = None
-        numbers = self._reader.new_numbers(self._is_storing)
-        self._watch.offer(self._reader.fetch, *numbers, self._model.num_timesteps - unstored)
+        reader, timestep = self._reader, self._model.num_timesteps - unstored
+        numbers = range(*reader.new_numbers(self._is_storing))
+        self._watch.offer(reader.fetch, reader.skim, numbers, timestep)
         self._is_storing = False
 
 

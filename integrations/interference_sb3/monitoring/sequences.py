@@ -97,7 +97,6 @@ class SequenceReader(StepReader):
         self._state = np.zeros_like(internals.lstm_states(model))
 
     def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
-        """The arrays are reused, so they must be copied before the next call."""
         latest, actions, rewards, following, terminated = super().read(loop)
         if (begins := self._length == 0).any():
             # A diverged network's state must not read as bad data from the environment.
@@ -108,7 +107,8 @@ class SequenceReader(StepReader):
             earlier[np.arange(len(step)), self._length] = step
 
         map_observations(append, self._earlier, latest)
-        now = _joined(latest, self._earlier, self._length, self._state)
-        after = _joined(following, self._earlier, self._length + 1, self._state)
+        earlier, state = map_observations(np.copy, self._earlier), self._state.copy()
+        now = _joined(latest, earlier, self._length, state)
+        after = _joined(following, earlier, self._length + 1, state)
         self._length = np.where(loop["dones"], 0, (self._length + 1) % self._room)
         return now, actions, rewards, after, terminated

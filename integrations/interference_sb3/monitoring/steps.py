@@ -1,10 +1,10 @@
 """Transitions of an on-policy model, from its rollout loop."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
-from interference_monitor import map_observations
 from interference_sb3.internals import has_raw_observations, has_raw_rewards, last_observations
 
 
@@ -12,23 +12,27 @@ class StepReader:
     """Reads steps before SB3 adds γ·V to truncated rewards."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self._fields = model, vars(model)
         self._wrapper = model.get_vec_normalize_env()
         self._unnormalise = getattr(self._wrapper, "norm_obs", False) and has_raw_observations(
             model
         )
         self._raw_rewards = getattr(self._wrapper, "norm_reward", False) and has_raw_rewards(model)
-        self._observations = self._raw(last_observations(vars(model)))
+        self._observations = (
+            self._wrapper.get_original_obs()
+            if self._unnormalise
+            else last_observations(self._fields)
+        )
+        self._copy: Any = copy.deepcopy if isinstance(self._observations, dict) else np.array
 
     def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
-        """The arguments of `Watch.observe`, from the loop's local variables."""
-        observations = (
-            self._observations if self._unnormalise else last_observations(vars(self._model))
-        )
-        following = self._observations = self._raw(loop["new_obs"])
-        terminated = loop["dones"]
-        if np.count_nonzero(terminated):
-            terminated, following = terminated.copy(), map_observations(np.copy, following)
+        """Copies of the parts of a transition, from the loop's local variables."""
+        if self._unnormalise:
+            observations, self._observations = self._observations, self._wrapper.get_original_obs()
+        else:
+            observations, self._observations = last_observations(self._fields), loop["new_obs"]
+        following, terminated = self._copy(self._observations), np.array(loop["dones"])
+        if True in terminated.tolist():
             for env in np.flatnonzero(terminated).tolist():
                 info = loop["infos"][env]
                 last = info.get("terminal_observation")
@@ -38,10 +42,7 @@ class StepReader:
                     _set_one(following, env, last)
         rewards = self._wrapper.get_original_reward() if self._raw_rewards else loop["rewards"]
         actions = loop.get("clipped_actions", loop["actions"])
-        return observations, actions, rewards, following, terminated
-
-    def _raw(self, observations: Any) -> Any:
-        return self._wrapper.get_original_obs() if self._unnormalise else observations
+        return self._copy(observations), np.array(actions), np.array(rewards), following, terminated
 
 
 def _set_one(observations: Any, env: int, value: Any) -> None:

@@ -11,6 +11,8 @@ from interference_sb3.monitoring.normalisation import NormalisationTracker
 class ModelLearner(Learner):
     """The TD error of an SB3 model, and where its updates begin and end."""
 
+    follows_rollouts = False
+    """Whether `on_rollout_end` has work to do."""
     starts_with_rollout_end = False
     """Whether the first update after a rollout moves weights before any optimizer steps."""
 
@@ -48,8 +50,8 @@ class ModelLearner(Learner):
         """Hooks on the model's other optimizers."""
         return []
 
-    def on_iteration_start(self) -> None:
-        """Called at an iteration's first update."""
+    def before_saving(self) -> None:
+        """Called as an update begins, at least for each one that is measured."""
 
     def on_rollout_end(self) -> None:
         """Called before the updates that follow a rollout."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from stable_baselines3 import A2C
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from interference_monitor import Batch, Outputs, Randomness, Replica, Workload
@@ -29,11 +30,15 @@ class ValueLearner(ModelLearner):
         self._rollout = object()
         self._trained_rewards: tuple[float, ...] = ()
         self._next_look = 0
+        # A2C's one update starts from the weights that are to be frozen, so the copy can wait.
+        has_one_update = type(model).train is A2C.train and not list(model.policy.buffers())
+        self.follows_rollouts = not has_one_update
         rollout = model.n_steps * model.n_envs
         batch_size = min(getattr(model, "batch_size", rollout), rollout)
         epochs = getattr(model, "n_epochs", getattr(model, "n_critic_updates", 1))
         updates = max(1, epochs * rollout / batch_size)
-        self.workload = Workload(3 * batch_size, 1.6, env_steps=1.5 * model.n_steps / updates)
+        steps = model.n_steps / updates
+        self.workload = Workload(3 * batch_size, 1.6, env_steps=1.5 * steps, copied_steps=steps)
 
     def forward(self, network: Any, batch: Batch) -> Outputs:
         values: torch.Tensor = network.predict_values(batch.observations)
@@ -71,9 +76,14 @@ class ValueLearner(ModelLearner):
             return None
 
     def iteration(self) -> Hashable:
-        return self._rollout
+        return self._rollout if self.follows_rollouts else object()
 
-    def on_iteration_start(self) -> None:
+    def before_saving(self) -> None:
+        if not self.follows_rollouts:
+            self.on_rollout_end()
+        self._note_trained_rewards()
+
+    def _note_trained_rewards(self) -> None:
         """A callback may have added a bonus to the rollout. Undoing GAE shows those rewards."""
         model, buffer = self.model, self.model.rollout_buffer
         if model.num_timesteps < self._next_look or not buffer.full:
