@@ -34,6 +34,12 @@ class Progress:
     choosing_seconds: float = 0.0
     """The part of `training_seconds` that went into choosing which updates to measure."""
 
+    def longest_so_far(self) -> int:
+        """Of the iterations, the unfinished one included. 0 if the target moves all the time."""
+        if self.target_moves_unmarked and not self.iteration:
+            return 0
+        return max(self.longest_iteration, self.updates - self.iteration_start)
+
 
 class Run:
     """One model's past and results. It holds neither the model nor copies of its networks."""

@@ -13,10 +13,9 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from interference_monitor.backlog import Backlog
-from interference_monitor.diagnosis.alarms import is_time_to_look, new_findings
-from interference_monitor.diagnosis.divergence import divergence_in
-from interference_monitor.results.outputs import HostLogger, Outputs
-from interference_monitor.results.windows import Axis, Window, window_for
+from interference_monitor.reporter import Reporter
+from interference_monitor.results.outputs import HostLogger
+from interference_monitor.results.windows import Axis, window_for
 from interference_monitor.run import Run
 from interference_monitor.sampling.budget import LONG_REST, Pace
 from interference_monitor.sampling.reservoir import Fetch
@@ -59,8 +58,7 @@ class Watch:
         self._progress.timestep, self._by_timestep = timestep, x_axis == "timestep"
         self._planned_windows = max(1, total_timesteps / width)
         self._first_window_ends = self._step + width
-        self._preview: Window | None = None
-        self._outputs = Outputs(run.history, run.settings.name)
+        self._reporter = Reporter(run)
         self._learner: Learner | None = None
         self._backlog: Backlog | None = None
         self._schedule, self._windows = run.chooser.schedule, run.windows
@@ -101,7 +99,7 @@ class Watch:
             self.is_measuring = False
             self._discard_backlog()
             self._run.reservoir.withdraw_offers()
-            self._outputs.announce_failure(
+            self._reporter.outputs.announce_failure(
                 f"Measuring stopped at update {self._progress.updates:,}: {error!r}"
             )
 
@@ -134,9 +132,7 @@ class Watch:
         logger: HostLogger | None = None,
     ) -> None:
         """The record goes into `folder`, by default beside the events of `writer`."""
-        self._publish()
-        folder = folder or (writer.get_logdir() if writer else None)
-        self._outputs = Outputs(self._run.history, self._run.settings.name, folder, writer, logger)
+        self._reporter.write_to(folder, writer, logger)
 
     def note(self, text: str) -> None:
         """Add a remark on this run to the summary and the record."""
@@ -147,7 +143,7 @@ class Watch:
         history = self._run.history
         if kind not in (seen := history.info.incidents):
             history.describe(incidents=seen | {kind: {"timestep": timestep, **facts}})
-            self._raise_findings()
+            self._reporter.raise_findings(self._step)
 
     def observe(self, *step: Any, timestep: int | None = None) -> None:
         """Take the five parts of one transition or of many, which by default count as timesteps."""
@@ -231,13 +227,13 @@ class Watch:
             if length >= LONG_REST:
                 self._run.chooser.end_rest(progress.updates)
             if length > progress.longest_iteration:
-                progress.longest_iteration = self._longest_iteration()
+                progress.longest_iteration = progress.longest_so_far()
             progress.iteration, progress.iteration_start = progress.iteration + 1, progress.updates
 
     def catch_up(self) -> None:
         """Bring the history up to date, for a reader."""
         self.aside(self._measure_all)
-        self.aside(self._publish)
+        self.aside(self._reporter.publish)
 
     def close(self, is_piece: bool = False) -> None:
         """Measure what waits, write the last window and the summary, and let go of the networks.
@@ -245,19 +241,18 @@ class Watch:
         :param is_piece: training is done in pieces. TensorBoard cannot take a point back, so a
             short piece leaves its last one to the next piece, to another `close` or to the exit.
         """
+        reporter = self._reporter
         if not self.is_closed:
             for action in (self._measure_all, self._discard_backlog, self._write_last):
                 self.aside(action)
             if not is_piece:
-                self.aside(partial(self._raise_findings, has_ended=True))
+                self.aside(partial(reporter.raise_findings, self._step, has_ended=True))
             self._learner, self.bring_news, self.is_closed = None, lambda: None, True
-            self._publish()
-            self._outputs.write_totals()
-        if self._preview and not (is_piece and self._step < self._first_window_ends):
-            self._outputs.draw_window(self._preview)
-            self._run.windows.keep_preview()
-            self._preview = None
-        self._outputs.draw_late_findings(self._step)
+            reporter.publish()
+            reporter.outputs.write_totals()
+        if not (is_piece and self._step < self._first_window_ends):
+            reporter.draw_preview()
+        reporter.outputs.draw_late_findings(self._step)
 
     @property
     def _step(self) -> int:
@@ -284,7 +279,10 @@ class Watch:
         if not self._is_planned:
             self._plan(backlog)
             if run.settings.eval_set and not (progress.updates or run.history.window_count):
-                self._measure_start(backlog)
+                # On a fixed set, the first window would come after the damage. The step at which
+                # a run is resumed may have a point already.
+                before = self._step - 1 if progress.was_resumed else 0
+                self._reporter.write_start(before, backlog.measure_start())
         actor = backlog.evaluator.actor
         self._is_routine = not (actor and run.windows.is_empty and actor.looks_at(progress.updates))
 
@@ -311,14 +309,6 @@ class Watch:
         updates = self._progress.window_updates or run.windows.width / _USUAL_TIMESTEPS_PER_UPDATE
         run.chooser.plan(run.reservoir.offered, Pace(updates, updates * self._planned_windows))
         self._schedule.read_weights, self._is_planned = backlog.evaluator.head_reader(), True
-
-    def _measure_start(self, backlog: Backlog) -> None:
-        """On a fixed set, the first window would come after the damage."""
-        # The step at which a run is resumed may have a point already.
-        step = self._step - 1 if self._progress.was_resumed else 0
-        window = self._run.windows.add_start(step, backlog.measure_start())
-        self._outputs.record_window(window)
-        self._outputs.draw_window(window)
 
     def _first_seen(self) -> Transitions | None:
         reservoir = self._run.reservoir
@@ -371,45 +361,14 @@ class Watch:
         self._measure_all()
         self._run.chooser.begin_window()
         self._is_routine = False
-        if window := self._run.windows.close():
-            self._record(window)
-            self._outputs.draw_window(window)
+        self._reporter.write_window(self._step)
 
     def _write_last(self) -> None:
-        if self._step >= self._run.windows.end and self._can_close():
+        if self._step >= self._windows.end and self._can_close():
             self._close_window()
-        elif preview := self._run.windows.preview(self._step):
-            self._record(preview)
-            self._preview = preview
-        self._publish()
-        self._outputs.write_summary(self._run.summary, self._step)
-
-    def _record(self, window: Window) -> None:
-        self._publish()
-        self._outputs.record_window(window)
-        is_diverging = not self._run.history.info.diverged and divergence_in(window.columns)
-        if is_diverging or is_time_to_look(self._run.history):
-            self._raise_findings()
-
-    def _raise_findings(self, has_ended: bool = False) -> None:
-        for finding in new_findings(self._run.history, self._run.greedy, has_ended):
-            self._outputs.announce_finding(finding.kind, str(finding), self._step)
-
-    def _longest_iteration(self) -> int:
-        progress = self._progress
-        if progress.target_moves_unmarked and not progress.iteration:
-            return 0
-        return max(progress.longest_iteration, progress.updates - progress.iteration_start)
-
-    def _publish(self) -> None:
-        progress = self._progress
-        self._run.history.describe(
-            timestep=progress.timestep,
-            updates=progress.updates,
-            longest_iteration=self._longest_iteration(),
-            monitor_seconds=progress.monitor_seconds + progress.choosing_seconds,
-            total_seconds=progress.monitor_seconds + progress.training_seconds,
-        )
+        else:
+            self._reporter.record_preview(self._step)
+        self._reporter.write_summary(self._step)
 
 
 @atexit.register

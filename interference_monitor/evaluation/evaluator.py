@@ -1,20 +1,19 @@
 """From saved weights and a probe to the accuracy change of each update."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from interference_monitor.evaluation.actor import ActorSignals, churn_samples
 from interference_monitor.evaluation.blocks import partition
 from interference_monitor.evaluation.changes import Measurements, measurements_from
 from interference_monitor.evaluation.companions import Companions, error_sizes, error_split
+from interference_monitor.evaluation.flops import flops_of
 from interference_monitor.evaluation.gauge import head_reader
 from interference_monitor.evaluation.isolation import Isolation
 from interference_monitor.evaluation.replica import Replica
@@ -254,22 +253,14 @@ class Evaluator:
             yield Batch.of(part, update.gamma, self._like)
 
     def _sizes(self, batch: Batch, transition_bytes: int) -> budget.Sizes:
-        def flops_each(function: Callable[..., Any], *args: Any) -> float:
-            """Of matrix products, convolutions and tanh, which rivals them in a narrow network."""
-            aten = torch.ops.aten
-            ours: Any = dict.fromkeys((aten.tanh, aten.tanh_), _tanh_flops)
-            ours |= dict.fromkeys((aten.mkldnn_rnn_layer, aten._cudnn_rnn), _recurrent_flops)
-            with FlopCounterMode(display=False, custom_mapping=ours) as counter:
-                function(*args)
-            return int(counter.get_total_flops()) / len(batch.returns)
-
         before, after = self.snapshots.before, self.snapshots.after
         self.snapshots.save_start(0)
         self.snapshots.save_end(0)
+        rows = len(batch.returns)
         return budget.Sizes(
-            flops_each(self._values.values, batch, after, range(1)),
-            flops_each(self._values.staged_values, batch, before, after, range(1)),
-            flops_each(self._learner.freeze, self._target.module, batch),
+            flops_of(self._values.values, batch, after, range(1)) / rows,
+            flops_of(self._values.staged_values, batch, before, after, range(1)) / rows,
+            flops_of(self._learner.freeze, self._target.module, batch) / rows,
             self._values.body_passes,
             self._network.nbytes,
             snapshot_bytes(self._network, self._target),
@@ -292,16 +283,6 @@ def _variances(
     squares = np.square(changes[:, some].sum(dim=0).numpy() - sums[:, :1])
     spreads = np.average(squares, axis=1, weights=past * probe.weights)
     return float(one_in @ np.square(sums[:, 1:]).mean(axis=1)), float(one_in @ spreads)
-
-
-def _tanh_flops(shape: torch.Size, **_: Any) -> int:
-    return budget.Costs.TANH_FLOPS * shape.numel()
-
-
-def _recurrent_flops(steps: torch.Size, first: Any, second: Any, *_: Any, **__: Any) -> int:
-    """Torch counts nothing for a fused LSTM. cuDNN's takes its weights as one list."""
-    weights = first if isinstance(first, list) else [first, second]
-    return 2 * steps[:-1].numel() * sum(int(shape.numel()) for shape in weights)
 
 
 def _join(parts: list[torch.Tensor], dim: int) -> torch.Tensor:

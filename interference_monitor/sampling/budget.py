@@ -21,7 +21,7 @@ _BUDGET = 0.038
 """The share of training's time that all of the monitor's work may take."""
 _SHORT_RUN_BUDGET = 700_000
 """A run of a few seconds may spend this many microseconds, or its curves would have no shape."""
-_LEAST_FOR_MEASURING = 0.3 * _BUDGET
+_LEAST_FOR_MEASURING = 0.25 * _BUDGET
 _MARGIN = 1.25
 _SMALL_TRANSITION_BYTES, _MAX_PROBE_BYTES = 8_000, 30_000_000
 _MAX_QUEUE, _MAX_QUEUE_BYTES, _MAX_QUEUE_VALUES = 512, 84_000_000, 1_000_000

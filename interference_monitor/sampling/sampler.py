@@ -72,17 +72,18 @@ class ProbeSampler:
     def draw_candidates(self, reservoir: Reservoir, count: int, probe_size: int) -> Candidates:
         """The first round needs no network: terminal and rewarded transitions tend to stay hard."""
         pool = reservoir.transitions
-        if len(pool) <= count:
-            drawn, chances = np.arange(len(pool)), np.ones(len(pool))
-            if len(pool) <= probe_size:  # The plain mean, as in the paper's recipe.
-                weights = chances / len(pool)
-                return Candidates(pool, reservoir, drawn, chances, weights, chances, probe_size)
+        drawn, chances = np.arange(len(pool)), np.ones(len(pool))
+        if len(pool) <= probe_size:  # The plain mean, as in the paper's recipe.
+            weights = chances / len(pool)
+            return Candidates(pool, reservoir, drawn, chances, weights, chances, probe_size)
         kinds = kinds_of(pool)
         counts = np.bincount(kinds, minlength=KINDS)
         expected = self._expected_errors(counts)
         if len(pool) > count:
             scores = _with_floor(expected, counts)[kinds]
-            order = np.argsort(kinds, kind="stable")
+            # With no second round to spread the probe over the actions, this one does.
+            order = _by_action(pool, drawn) if count == probe_size else drawn
+            order = order[np.argsort(kinds[order], kind="stable")]
             drawn, chances = draw_systematic(scores, count, order, self._rng)
         # The reservoir may hold too many or too few of a rare kind, but the true count is known.
         totals = reservoir.kind_counts * (counts > 0)
@@ -94,7 +95,7 @@ class ProbeSampler:
         """The second round, by the TD `errors` of two updates. Without them it keeps them all."""
         transitions, reservoir, indices, first, weights, _, size = candidates
         arrivals, second = reservoir.arrivals[indices], np.ones(len(indices))
-        regression, gain = None, 1.0
+        regression, gain = None, 0.0
         if errors is not None:
             errors = _finite(errors)
             gain = _gain_of_even_spacing(errors[0] ** 2 - errors[1] ** 2, first)
@@ -108,7 +109,10 @@ class ProbeSampler:
         shares = second * (first * (1 - len(reservoir) / reservoir.settled) + gain * (1 - first))
         is_plain = len(weights) == len(reservoir)
         kinds = np.zeros(len(weights), dtype=np.uint8) if is_plain else kinds_of(transitions)
-        matrix = np.column_stack([weights, self._scatter(weights, shares, kinds)])
+        deviations = self._scatter(weights, shares, kinds)
+        if regression is None:
+            deviations += self._contrasts(weights, first)
+        matrix = np.column_stack([weights, deviations])
         return Probe(transitions, torch.from_numpy(matrix), arrivals, reservoir, regression)
 
     def learn(self, probe: Probe, errors: np.ndarray) -> None:
@@ -142,9 +146,7 @@ class ProbeSampler:
         sizes = np.vstack([np.abs(errors), candidates.expected_errors])
         sizes /= np.maximum((sizes * weights).sum(axis=1, keepdims=True), 1e-300)
         scores = (sizes.sum(axis=0) + 1) * weights
-        order = np.argsort(errors[0])
-        if (actions := candidates.transitions.discrete_actions) is not None:
-            order = order[np.argsort(actions.astype(np.int16)[order], kind="stable")]
+        order = _by_action(candidates.transitions, np.argsort(errors[0]))
         bands = np.empty(len(order), dtype=np.int16)
         bands[order] = np.cumsum(scores[order]) * (size / _BAND_SIZE / scores.sum())
         # Up one band and down the next, so that neighbours stay alike across the seams.
@@ -175,6 +177,12 @@ class ProbeSampler:
 
     def _signs(self, count: int) -> np.ndarray:
         return self._rng.integers(0, 2, (count, DEVIATIONS), dtype=np.int8) * 2.0 - 1
+
+
+def _by_action(transitions: Transitions, order: np.ndarray) -> np.ndarray:
+    if (actions := transitions.discrete_actions) is None:
+        return order
+    return order[np.argsort(actions.astype(np.int16)[order], kind="stable")]
 
 
 def _gain_of_even_spacing(changes: np.ndarray, chances: np.ndarray) -> float:

@@ -38,7 +38,7 @@ class Schedule:
     """
 
     __slots__ = (
-        *("_damping", "_filled", "_last", "_mark", "_rng", "_seen", "_usual"),
+        *("_damping", "_filled", "_last", "_mark", "_rng", "_seen", "_updates", "_usual"),
         *("certain", "has_skipped", "read_weights", "sampled", "share"),
     )
 
@@ -46,6 +46,7 @@ class Schedule:
         self._rng = rng
         self._usual, self._seen, self._damping = 0.0, 0.0, 1.0
         self._filled, self._mark = 0.0, rng.random()
+        self._updates = 0
         self._last: list[float] = []
         self.read_weights: Callable[[], list[float]] = list
         """Gives a few live weights. A poor reading costs precision, and never biases a result."""
@@ -53,7 +54,7 @@ class Schedule:
         self.certain = 0
         """How many of the next updates are taken in any case."""
         self.sampled, self.has_skipped = 0, False
-        """What has happened since they were last reset. Certain updates do not count."""
+        """Since they were last reset. Only an update that stands for others counts as sampled."""
 
     def stands_for(self) -> int:
         """For how many updates the next one stands: 0 if it is not to be measured.
@@ -74,10 +75,12 @@ class Schedule:
             self._seen = self._seen + 1 if self._seen * share < _MEMORY else _MEMORY / share
             self._usual += (square - usual) / self._seen
         if self.certain:
-            self.certain -= 1
+            self.certain, self._updates = self.certain - 1, self._updates + 1
             return 1
         one_in = int(self._damping / chance + 0.5) or 1
-        one_in = one_in if one_in < MAX_ONE_IN else MAX_ONE_IN
+        # A run's first steps are its largest, and there is no usual size to tell that by.
+        self._updates += self._updates < MAX_ONE_IN
+        one_in = one_in if one_in < self._updates else self._updates
         self._damping *= 1 + (1 / one_in - share) / _DEBT_THAT_DAMPS
         if one_in > 1:
             start = self._filled
@@ -86,7 +89,7 @@ class Schedule:
             if not (self._cross_seam(start, is_taken) if self._filled >= 1 else is_taken):
                 self.has_skipped = True
                 return 0
-        self.sampled += 1
+            self.sampled += 1
         return one_in
 
     def _cross_seam(self, start: float, is_taken: bool) -> bool:
