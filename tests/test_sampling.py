@@ -205,7 +205,7 @@ def test_updates_after_a_targets_long_rest_get_a_probe_of_their_own(monkeypatch)
 
 
 def test_a_noisy_estimate_is_flagged_and_an_exact_one_is_not():
-    noisy = InterferenceCallback(reservoir_size=16, probe_size=4, measure_every=1, name="noisy")
+    noisy = InterferenceCallback(reservoir_size=8, probe_size=2, measure_every=1, name="noisy")
     exact = InterferenceCallback.paper(reservoir_size=2_000)
     small(env="Acrobot-v1").learn(2_000, callback=[noisy, exact])
     assert "curves are noisy" in str(noisy.summary())

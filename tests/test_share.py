@@ -154,7 +154,7 @@ def history_of(harm, one_in, seed=0, whole=0):
     rows["blocks"][:, 0], rows["one_in"] = harm, one_in
     rows["one_in"][:whole] = 1
     history = History(RunInfo(["all"], updates=len(harm), longest_iteration=200))
-    is_taken = schedule_of(1 / one_in, [0] * len(harm), seed) > 0
+    is_taken = np.arange(len(harm)) % one_in == seed % one_in
     history.add_updates(rows[is_taken | (rows["one_in"] == 1)])
     return history
 

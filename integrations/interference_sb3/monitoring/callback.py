@@ -38,13 +38,13 @@ class InterferenceCallback(BaseCallback):
     """Measures how much each gradient step raises the squared TD error on past transitions.
 
     :param reservoir_size: past transitions to keep; by default 32,000, or as many as fit 100 MB.
-    :param probe_size: weighted transitions from the reservoir to measure on; by default 128 to 384.
-    :param measure_every: measure one update in this many, in short runs at random places.
+    :param probe_size: weighted transitions from the reservoir to measure on; 128 to 1,024 if unset.
+    :param measure_every: measure one update in this many, on average, favouring large steps.
         "auto" chooses from the sizes of the run; docs/evidence/performance.md has the cost.
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
     :param eval_set: measure on all of these transitions, or a saved file of them, and not the past.
     :param window: timesteps for each point of the curves; by default 2,000, less in a run of
-        under 20,000 and more in one of over two million.
+        under 20,000, and more in one of over two million or where few updates are measured.
     :param name: the prefix of tags and files.
     :param seed: of the monitor's own random numbers. Training's are never touched.
     :param companions: also track Q's bound, policy churn, dormant units and the features' rank.
