@@ -19,6 +19,8 @@ from benchmarks import (
     steady_tables,
     transfer,
     transfer_cost,
+    transfer_gate,
+    transfer_pretraining,
 )
 from benchmarks.findings import report as findings
 from benchmarks.workloads import WORKLOADS
@@ -36,8 +38,11 @@ PARTS = {
     "demo": demo.run,
     "interfaces": interfaces.run,
     "copying": transfer.copying,
-    "gating": transfer.gating,
+    "gating": transfer_gate.run,
+    "cosine-gates": transfer.cosine_gates,
     "pretraining": transfer.pretraining,
+    "pretraining-values": transfer_pretraining.values,
+    "unlabelled": transfer_pretraining.unlabelled,
     "heat": transfer.heat,
     "transfer-cost": transfer_cost.run,
     "scaling": scaling.run,

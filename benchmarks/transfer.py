@@ -32,7 +32,6 @@ from interference_sb3 import (
     copy_layers,
     grad_cam,
     pretrain,
-    random_observations,
 )
 
 SEEDS = range(5)
@@ -44,7 +43,7 @@ GATES = {
     "always on": {"gate": "always"},
     "the paper's": {"threshold": 0.0, "smoothing": 0.0},
     "averaged": {"threshold": 0.0},
-    "default": {},
+    "averaged, with a threshold": {"gate": "unweighted"},
     "weighted, averaged": {"gate": "weighted", "threshold": 0.0},
 }
 
@@ -59,7 +58,7 @@ def copying(_workloads: list[str], scale: float) -> None:
             tables.row(task.__name__, layers, *(f"{mean(c):.2g}" for c in columns))
 
 
-def gating(_workloads: list[str], scale: float) -> None:
+def cosine_gates(_workloads: list[str], scale: float) -> None:
     tables.header("Toy problem: θ after 600 steps; the optimum is 10", "Gate", "θ")
     for mode in ("always", "unweighted", "weighted"):
         theta = torch.tensor(-20.0, requires_grad=True)
@@ -82,9 +81,8 @@ def pretraining(_workloads: list[str], scale: float) -> None:
     columns = "Return before RL", f"Thousand steps to {TARGET}", "Runs that got there"
     tables.header("Pre-training", "Algorithm", "Labelled steps", "Variant", *columns)
     cases = [("PPO", labels, "") for labels in (0, 500, 2_000, 5_000)]
-    cases += [("PPO", labels, "semi-supervised") for labels in (500, 2_000)]
     cases += [(algorithm, labels, "") for algorithm in ("A2C", "DQN") for labels in (0, 5_000)]
-    cases += [("DQN", 5_000, variant) for variant in ("q_scale=1", "imitation", "imitation alone")]
+    cases += [("DQN", 5_000, "q_scale=1")]
     for case, (before, steps, reached) in _over_seeds(_pretrain, cases, scale):
         reached = f"{sum(reached)} of {len(reached)}"
         tables.row(*case, f"{mean(before):.2f}", f"{mean(steps):.1f}", reached)
@@ -200,16 +198,10 @@ def _pretrain(
 ) -> tuple[float, ...]:
     """A run that never gets to the target counts with its whole length."""
     model, demonstrations = _agent(algorithm, seed), demonstrate(labels, seed=50 + seed)
-    if labels and variant != "imitation alone":
-        options = {"q_scale": 1} if variant == "q_scale=1" else {}
-        if variant == "semi-supervised":
-            options["unlabelled"] = random_observations(Catch(), 20_000, seed)
-        pretrain(model, demonstrations, progress=False, **options)
-    callbacks = []
-    if variant.startswith("imitation"):
-        callbacks.append(AuxiliaryLossCallback(ImitationLoss(demonstrations), gate="always"))
+    if labels:  # The actions alone, as in the paper.
+        pretrain(model, demonstrations, q_scale=1 if variant else 0.2, progress=False)
     before = _return(model, Catch)
-    returns = _curve(model, scale * 2 * LONG_STEPS, *callbacks, stops=True)
+    returns = _curve(model, scale * 2 * LONG_STEPS, stops=True)
     return before, len(returns) * 1.024, _is_at_target(returns)
 
 

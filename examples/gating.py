@@ -24,13 +24,14 @@ class Reconstruct(nn.Module):
 
 
 losses = {
-    "good": ImitationLoss(demonstrate(5_000)),
-    "bad": ImitationLoss(demonstrate(5_000, is_good=False)),
+    "good": ImitationLoss(demonstrate(arguments.steps // 5)),
+    "bad": ImitationLoss(demonstrate(arguments.steps // 5, is_good=False)),
     "teacher": DistillationLoss(ppo(WideCatch).learn(arguments.steps)),
     "reconstruction": Reconstruct(),
 }
 for name, loss in losses.items():
     gated = AuxiliaryLossCallback(loss)
     ppo(tensorboard_log=str(arguments.logs)).learn(arguments.steps, gated, tb_log_name=name)
-    cosine, share = (gated.history[column].mean() for column in ("cosine", "open_share"))
-    print(f"{name}: cosine {cosine:+.3f}, and the gate was open for {share:.0%} of the steps.")
+    print(f"{name}: the gate was open for {gated.history['open_share'].mean():.0%} of the steps.")
+    if name != "reconstruction":  # which has no adviser, and is gated by the cosine
+        print(gated.verdict())

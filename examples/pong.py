@@ -1,4 +1,4 @@
-"""The whole chain on Atari, briefly: Breakout's layers, demonstrations, pre-training, RL, Grad-CAM.
+"""The paper's chain on Atari: Breakout's layers, demonstrations, pre-training, RL, Grad-CAM.
 
 It needs `pip install ale-py opencv-python-headless`.
 """
@@ -56,10 +56,12 @@ model = A2C("CnnPolicy", atari("Pong", 4), seed=0, tensorboard_log=str(arguments
 print(copy_layers(breakout, model))
 
 demonstrations, unlabelled = follow_the_ball(), random_observations(atari("Pong"), steps)
-print(pretrain(model, demonstrations, unlabelled=unlabelled, epochs=1 + steps // 500))
+options = {"reconstruction_weight": 0.1, "epochs": 1 + steps // 500}
+print(pretrain(model, demonstrations, unlabelled=unlabelled, **options))
 model.save(arguments.logs / "pong_pretrained.zip")
 
-monitor, gated = InterferenceCallback(), AuxiliaryLossCallback(ImitationLoss(demonstrations))
+monitor = InterferenceCallback()
+gated = AuxiliaryLossCallback(ImitationLoss(demonstrations), gate="unweighted")
 model.learn(steps, callback=[monitor, gated], tb_log_name="pong")
 print(monitor.summary(), f"\nThe gate was open for {gated.history['open_share'].mean():.0%}.")
 

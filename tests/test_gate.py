@@ -192,7 +192,9 @@ def test_a_student_comes_to_act_as_its_teacher(teacher, student, tmp_path):
         gap = np.abs(actions_of(student, rows) - actions_of(teacher, rows))
         return (gap if is_continuous else gap > 0).mean()
 
-    before, loss = disagreement(), DistillationLoss(tmp_path / "teacher.zip")
+    # This teacher is undecided, and Q-values at this rate jitter more than its small gaps.
+    temperature = 0.03 if isinstance(student, DQN) else None
+    before, loss = disagreement(), DistillationLoss(tmp_path / "teacher.zip", temperature)
     student.learn(192, AuxiliaryLossCallback(loss, gate="always", weight=100))
     assert disagreement() < before / 2
 

@@ -101,12 +101,13 @@ def test_the_transfer_chain(algorithm, tmp_path):
     model = small(algorithm, Noise("image"), {"activation_fn": torch.nn.Tanh}, device="cuda")
     assert len(copy_layers(tmp_path / "source", model, 4).copied) == 4
     before = weights(model.policy)
-    pretrain(model, rows, unlabelled=rows.observations, epochs=1, progress=False)
+    pretrain(model, rows, unlabelled=rows, epochs=1, progress=False)
     assert changed(before, model.policy)
     gates = [
-        AuxiliaryLossCallback(loss, name=name)
+        AuxiliaryLossCallback(loss, gate="unweighted", name=name)
         for name, loss in (("a", ImitationLoss(rows)), ("b", DistillationLoss(source)))
     ]
+    model.learn(16, AuxiliaryLossCallback(ImitationLoss(rows)))
     model.learn(48, gates).save(tmp_path / "model")
     assert all(np.isfinite(gate.history["cosine"]).all() for gate in gates)
     on_cpu = algorithm.load(tmp_path / "model", device="cpu")

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 from environments import OBSERVATIONS, Noise
-from interference_monitor import transfer
+from interference_monitor import Transitions, transfer
 from interference_monitor.transfer.centring import centred
 from interference_sb3 import API, pretrain, random_observations
 from runs import NoisyExtractor, changed, fingerprint, random_transitions, small, weights
@@ -46,7 +46,7 @@ def dataset_of(env, episodes=6):
 def test_the_model_acts_as_demonstrated_and_can_go_on_learning(algorithm):
     model = small(algorithm, Noise())
     before = fingerprint(model)
-    result = pretrain(model, (ROWS, LABELS), **QUICK)
+    result = pretrain(model, (ROWS, LABELS), practice_steps=0, **QUICK)
     assert (predictions(model, ROWS) == LABELS).mean() > 0.9
     assert result.validation_accuracy == result.history["validation_accuracy"].max() > 0.85
     assert (result.training_rows, result.validation_rows) == (360, 40)
@@ -102,7 +102,7 @@ def test_a_dataset_its_id_and_its_arrays_give_the_same_model(kind):
         for step in range(len(episode))
     ]
     arrays = rows, np.concatenate([episode.actions for episode in dataset])
-    unlabelled = random_observations(Noise(kind), 20)
+    unlabelled = random_transitions(Noise(kind), 20)
     models = [small(PPO, Noise(kind)) for _ in range(3)]
     start = weights(models[0].policy)
     for model, source in zip(models, (dataset, "test/random-v0", arrays), strict=True):
@@ -124,7 +124,9 @@ def test_the_seed_decides_and_the_global_generators_are_never_touched():
         torch.rand(1), np.random.rand()
         before = states()
         model.policy.action_net.register_forward_hook(lambda *_: during.append(states() == before))  # noqa: B023
-        pretrain(model, (ROWS, LABELS), unlabelled=ROWS, epochs=1, progress=False, seed=seed)
+        pretrain(
+            model, (ROWS, LABELS), unlabelled=np.sort(ROWS, 0), epochs=1, progress=False, seed=seed
+        )
     assert set(during) == {True}
     assert [bool(changed(weights(models[0].policy), m.policy)) for m in models[1:]] == [False, True]
 
@@ -151,7 +153,7 @@ class _MeanPixel(NoisyExtractor):
         return self.layers(images.mean(dim=(2, 3)))
 
 
-def test_unlabelled_rows_keep_in_the_features_what_the_labels_ignore():
+def test_reconstruction_keeps_in_the_features_what_the_labels_ignore():
     rows = np.random.default_rng(0).normal(size=(2_000, 8)).astype(np.float32)
     errors = []
     for unlabelled in (None, rows):
@@ -164,6 +166,39 @@ def test_unlabelled_rows_keep_in_the_features_what_the_labels_ignore():
         features = network[:2](torch.tensor(rows)).detach().numpy()
         errors.append(np.square(features @ np.linalg.lstsq(features, rows, None)[0] - rows).mean())
     assert errors[1] < errors[0] / 3
+
+
+def drifting(count, seed):
+    """A slow signal and its noisy readings, most of which are only noise."""
+    generator = np.random.default_rng(seed)
+    signal = np.sin(np.cumsum(generator.normal(0, 0.2, count)))
+    readings = generator.normal(size=(count, 64))
+    readings[:, :16] += signal[:, None]
+    return readings.astype(np.float32), signal > 0
+
+
+def test_rows_in_the_order_of_time_teach_what_is_noise():
+    (rows, labels), (unlabelled, _) = drifting(4_000, 0), drifting(4_000, 1)
+    order = np.random.default_rng(0).permutation(3_999)
+    steps = Transitions(unlabelled[order], order, order, unlabelled[order + 1], order < 0)
+
+    def errors(more):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 2))
+        options = QUICK | {"validation": 0, "unlabelled": more}
+        transfer.pretrain(network, rows[::250], labels[::250], **options)
+        return (network(torch.tensor(rows)).argmax(dim=1).numpy() != labels).mean()
+
+    alone = errors(None)
+    assert max(errors(unlabelled), errors(steps)) < 0.8 * alone
+    with pytest.warns(UserWarning, match="order of time"):
+        assert errors(unlabelled[order]) < 1.2 * alone
+
+
+def test_random_observations_keep_each_environments_order():
+    rows = random_observations(make_vec_env("MountainCar-v0", 4), 200)
+    moves = np.diff(rows[:, 0]) - rows[1:, 1]
+    assert np.flatnonzero(np.abs(moves) > 1e-6).tolist() == [49, 99, 149]
 
 
 def test_a_faint_dot_on_a_constant_background_is_found():

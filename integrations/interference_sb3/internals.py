@@ -273,6 +273,14 @@ def last_observations(fields: dict[str, Any]) -> Any:
     return fields.get("_last_obs")
 
 
+def start_new_episodes(model: Any) -> None:
+    """Reset the environment and tell the model, as `learn()` does at the start of a run."""
+    model._last_obs, wrapper = model.get_env().reset(), model.get_vec_normalize_env()
+    model._last_episode_starts = np.ones(model.n_envs, dtype=bool)
+    if wrapper is not None:
+        model._last_original_obs = wrapper.get_original_obs()
+
+
 def lstm_states(model: Any) -> np.ndarray:
     """What RecurrentPPO's next step starts from: (env, pi or vf, hidden or cell, layer, unit)."""
     states = np.array([[part.numpy(force=True) for part in of] for of in model._last_lstm_states])

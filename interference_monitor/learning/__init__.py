@@ -1,4 +1,4 @@
-"""Update rules for a Q-network, remedies for forgetting and the cosine gate, on plain torch."""
+"""Update rules for a Q-network, remedies for forgetting and gates for advice, on plain torch."""
 
 from interference_monitor.learning.averaging import WeightAverage, resting_copy
 from interference_monitor.learning.gate import CosineGate, GateMode
@@ -10,6 +10,7 @@ from interference_monitor.learning.layer_norm import (
     match_layer_norm,
     normalised_layers,
 )
+from interference_monitor.learning.return_gate import ReturnGate, Sample
 from interference_monitor.learning.shortcuts import Perceptron, clip_gradients
 from interference_monitor.learning.stages import (
     OML,
@@ -40,6 +41,8 @@ __all__ = [
     "OnlineAware",
     "Outputs",
     "Perceptron",
+    "ReturnGate",
+    "Sample",
     "Switches",
     "Trainer",
     "UpdateRule",

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Callable, Container, Iterable
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, Protocol, TypeAlias, get_args
 
 import torch
 
 GateMode: TypeAlias = Literal["unweighted", "weighted", "always"]
 
 _LARGE = 10_000  # Copying a gradient of more numbers costs more than three calls of its own.
+
+
+class Differentiable(Protocol):
+    """A loss, or anything else that adds its gradient to the parameters' own."""
+
+    @property
+    def backward(self) -> Callable[[], object]: ...
 
 
 class CosineGate:
@@ -69,7 +76,7 @@ class CosineGate:
         self.judge(auxiliary_loss)()
 
     def judge(
-        self, auxiliary_loss: torch.Tensor, staged: Container[torch.Tensor] = ()
+        self, auxiliary_loss: Differentiable, staged: Container[torch.Tensor] = ()
     ) -> Callable[[], None]:
         """`add` in two parts, so that several gates can all judge by the pure main gradient.
 

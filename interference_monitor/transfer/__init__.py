@@ -3,18 +3,21 @@
 from interference_monitor.transfer.actor import Actor, distillation_loss, evaluating
 from interference_monitor.transfer.copying import Copied, Route, copy_along, copy_layers
 from interference_monitor.transfer.grad_cam import Form, grad_cam
-from interference_monitor.transfer.imitation import count_rows, take_rows
 from interference_monitor.transfer.layers import Layer, keeps_statistics, layers_among, layers_of
 from interference_monitor.transfer.overlays import overlay, sheet
 from interference_monitor.transfer.pretraining import Pretrained, pretrain
+from interference_monitor.transfer.rows import count_rows, take_rows
+from interference_monitor.transfer.values import Experience, continues
 
 __all__ = [
     "Actor",
     "Copied",
+    "Experience",
     "Form",
     "Layer",
     "Pretrained",
     "Route",
+    "continues",
     "copy_along",
     "copy_layers",
     "count_rows",

@@ -12,24 +12,11 @@ from torch import nn
 
 from interference_monitor.transfer.actor import Actor
 from interference_monitor.transfer.centring import centred, is_mostly_constant
-from interference_monitor.transfer.reconstruction import Reconstruction
-from interference_monitor.transitions import map_observations
+from interference_monitor.transfer.rows import PASS_ROWS, count_rows, joined, take_rows
+from interference_monitor.transfer.unlabelled import UnlabelledLoss
 
 _LONGEST_HELD_OUT_RUN = 100
 _SMALLEST_CENTRED_BATCH = 8
-_PASS_ROWS = 256
-
-
-def count_rows(observations: Any) -> int:
-    parts = observations.values() if isinstance(observations, dict) else [observations]
-    lengths = {len(part) for part in parts}
-    if len(lengths) != 1:
-        raise ValueError(f"The parts of the observations differ in length: {sorted(lengths)}.")
-    return lengths.pop()
-
-
-def take_rows(observations: Any, rows: np.ndarray | slice) -> Any:
-    return map_observations(lambda part: part[rows], observations)
 
 
 class ImitationTrainer:
@@ -40,7 +27,6 @@ class ImitationTrainer:
         actor: Actor,
         observations: Any,
         actions: np.ndarray,
-        unlabelled: Any,
         validation: float,
         balanced: bool,
         generator: np.random.Generator,
@@ -49,33 +35,23 @@ class ImitationTrainer:
             raise ValueError(
                 f"{count_rows(observations)} observations have {len(actions)} actions."
             )
-        self._actor, self._observations, self._actions = actor, observations, actions
-        self.network, self._generator = actor.network, generator
+        self.actor, self._observations, self._actions = actor, observations, actions
+        self.network, self.generator = actor.network, generator
         self.training, self.held_out = _split(len(actions), validation, generator)
         self._chances = _balancing(actions[self.training]) if balanced else None
-        self._sample = self._inputs(self.training[:: -(-len(self.training) // _PASS_ROWS)])
+        self._sample = self.inputs(self.training[:: -(-len(self.training) // PASS_ROWS)])
         self._needs_centring = is_mostly_constant(actor.as_seen(self._sample))
-        self._unlabelled, self._reconstruction = unlabelled, None
-        if unlabelled is not None:
-            if not count_rows(unlabelled):
-                raise ValueError("`unlabelled` has no rows.")
-            inputs = _joined(
-                self._inputs(generator.choice(self.training, _PASS_ROWS // 2)),
-                self._unlabelled_inputs(_PASS_ROWS // 2),
-            )
-            with torch.no_grad():
-                width = actor.features_and_outputs(inputs)[0].shape[1]
-            decoder = Reconstruction(width, actor.as_seen(inputs), generator)
-            self._reconstruction = decoder.to(actor.device)
+        self.extra: UnlabelledLoss | None = None
+        """A second loss, on rows without actions."""
 
     def parameters(self) -> list[nn.Parameter]:
         """Those that are trained."""
-        modules = [self.network, self._reconstruction] if self._reconstruction else [self.network]
+        modules = [self.network, self.extra] if self.extra else [self.network]
         return [p for module in modules for p in module.parameters() if p.requires_grad]
 
     @contextmanager
     def epoch(self, batch_size: int) -> Iterator[None]:
-        network, sample_pass = self.network, partial(self._actor.outputs, self._sample)
+        network, sample_pass = self.network, partial(self.actor.outputs, self._sample)
         is_centred = self._needs_centring and batch_size >= _SMALLEST_CENTRED_BATCH
         with centred(network, sample_pass) if is_centred else nullcontext():
             network.train()
@@ -84,22 +60,20 @@ class ImitationTrainer:
 
     def batches(self, steps: int, size: int) -> np.ndarray:
         if self._chances is not None:
-            return self._generator.choice(self.training, (steps, size), p=self._chances)
-        return np.resize(self._generator.permutation(self.training), (steps, size))
+            return self.generator.choice(self.training, (steps, size), p=self._chances)
+        return np.resize(self.generator.permutation(self.training), (steps, size))
 
-    def step(
-        self, optimizer: torch.optim.Optimizer, rows: np.ndarray, weight: float
-    ) -> torch.Tensor:
+    def step(self, optimizer: torch.optim.Optimizer, rows: np.ndarray) -> torch.Tensor:
         """Returns the imitation loss."""
-        actor, inputs = self._actor, self._inputs(rows)
+        actor, inputs = self.actor, self.inputs(rows)
         labels = actor.labels(self._actions[rows])
-        if self._reconstruction is None:
+        if self.extra is None:
             total = loss = actor.imitation_loss(actor.outputs(inputs), labels)
         else:
-            inputs = _joined(inputs, self._unlabelled_inputs(len(rows)))
+            inputs = joined(inputs, *map(actor.inputs, self.extra.draw(len(rows))))
             features, outputs = actor.features_and_outputs(inputs)
             loss = actor.imitation_loss(outputs[: len(rows)], labels)
-            total = loss + weight * self._reconstruction(features, actor.as_seen(inputs))
+            total = loss + self.extra(features, inputs)
         optimizer.zero_grad()
         total.backward()
         optimizer.step()
@@ -110,29 +84,30 @@ class ImitationTrainer:
         """The loss and the accuracy on the held-out rows."""
         if not len(self.held_out):
             return math.nan, math.nan
-        outputs = self._outputs(self.held_out)
-        labels = self._actor.labels(self._actions[self.held_out])
-        hits = self._actor.hits(outputs, labels)
+        outputs = self.outputs(self.held_out)
+        labels = self.actor.labels(self._actions[self.held_out])
+        hits = self.actor.hits(outputs, labels)
         accuracy = math.nan if hits is None else hits.float().mean().item()
-        return self._actor.imitation_loss(outputs, labels).item(), accuracy
+        return self.actor.imitation_loss(outputs, labels).item(), accuracy
+
+    @property
+    def head(self) -> nn.Module:
+        return self.actor.head(self.inputs(self.training[:2]))
 
     @torch.no_grad()
-    def scale_head(self, largest_output: float) -> None:
-        largest = self._outputs(self.training).abs().max().item()
-        for parameter in self._actor.head(self._inputs(self.training[:2])).parameters():
+    def scale_head(self, largest_output: float, shift: float = 0.0) -> None:
+        largest = self.outputs(self.training).abs().max().item()
+        for name, parameter in self.head.named_parameters():
             if parameter.requires_grad and largest > 0:
-                parameter.mul_(largest_output / largest)
+                parameter.mul_(largest_output / largest).add_(shift * (name == "bias"))
 
-    def _outputs(self, rows: np.ndarray) -> torch.Tensor:
-        parts = np.array_split(rows, -(-len(rows) // _PASS_ROWS))
-        return torch.cat([self._actor.outputs(self._inputs(part)) for part in parts])
+    @torch.no_grad()
+    def outputs(self, rows: np.ndarray) -> torch.Tensor:
+        parts = np.array_split(rows, -(-len(rows) // PASS_ROWS))
+        return torch.cat([self.actor.outputs(self.inputs(part)) for part in parts])
 
-    def _inputs(self, rows: np.ndarray) -> Any:
-        return self._actor.inputs(take_rows(self._observations, rows))
-
-    def _unlabelled_inputs(self, count: int) -> Any:
-        rows = self._generator.integers(count_rows(self._unlabelled), size=count)
-        return self._actor.inputs(take_rows(self._unlabelled, rows))
+    def inputs(self, rows: np.ndarray) -> Any:
+        return self.actor.inputs(take_rows(self._observations, rows))
 
 
 def _split(
@@ -156,7 +131,3 @@ def _balancing(actions: np.ndarray) -> np.ndarray:
     _, kinds, counts = np.unique(actions, axis=0, return_inverse=True, return_counts=True)
     chances: np.ndarray = 1 / (counts[kinds.ravel()] * len(counts))
     return chances
-
-
-def _joined(first: Any, second: Any) -> Any:
-    return map_observations(lambda *parts: torch.cat(parts), first, second)

@@ -129,7 +129,7 @@ def _clone_a_script(model: Any, task: Any, seed: int) -> Any:
         if terminated or truncated:
             observation, _ = env.reset()
     demonstrations = np.array(observations), np.array(actions)
-    pretrain(model, demonstrations, progress=False)
+    pretrain(model, demonstrations, q_scale=0.2, progress=False)  # The actions alone, no values.
     return demonstrations
 
 

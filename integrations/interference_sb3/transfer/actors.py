@@ -29,6 +29,9 @@ from interference_monitor.transfer import (
 from interference_sb3 import internals, layout
 
 ModelOrPath = BaseAlgorithm | str | os.PathLike[str]
+Q_GAP = 0.03
+"""Advice reads Q-values as logits in units of this share of their size. In fixed units it would
+ask for gaps that small values cannot have, and TD updates would take long to undo them."""
 _FEW_OBSERVATIONS = 100
 _WITH_TARGETS = ("q_net", "quantile_net", "actor", "critic")
 
@@ -109,7 +112,15 @@ class PolicyActor(Actor):
         frozen = copy.copy(self)
         frozen.network = frozen.policy = Replica(self.policy).module
         frozen.normaliser = copy.deepcopy(self.normaliser)  # which leaves the environment behind
+        frozen._head = None
         return frozen
+
+    def trainable_copy(self) -> "PolicyActor":
+        """What is frozen here is frozen there too."""
+        twin = self.frozen_copy()
+        for theirs, ours in zip(twin.policy.parameters(), self.policy.parameters(), strict=True):
+            theirs.requires_grad_(ours.requires_grad)
+        return twin
 
     def check_normaliser(self, assume_raw: bool = True) -> None:
         """Refuse if observations cannot be brought to the scale that the policy knows."""
@@ -140,6 +151,10 @@ class PolicyActor(Actor):
     def as_seen(self, inputs: Any) -> Any:
         return preprocess_obs(inputs, self.policy.observation_space, self.policy.normalize_images)
 
+    def advice_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The imitation loss, for use beside the algorithm's own."""
+        return self.imitation_loss(outputs, labels)
+
     def distillation_loss(self, outputs: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
         """`teacher` holds logits for discrete actions, and else actions."""
         if self.is_discrete:
@@ -167,6 +182,14 @@ class QActor(PolicyActor):
     def outputs(self, inputs: Any) -> torch.Tensor:
         values: torch.Tensor = getattr(self.policy, self._name)(inputs)
         return values.mean(dim=1) if values.ndim == 3 else values  # over QRDQN's quantiles
+
+    def advice_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        gap = q_gap(outputs)
+        return gap * self.imitation_loss(outputs / gap, labels)
+
+    def distillation_loss(self, outputs: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        gap = q_gap(outputs)
+        return gap * distillation_loss(outputs / gap, teacher)
 
 
 class StochasticActor(PolicyActor):
@@ -284,6 +307,11 @@ class SquashedActor(PolicyActor):
     def greedy_actions(self, outputs: torch.Tensor) -> torch.Tensor:
         scaled = outputs.numpy(force=True).reshape(-1, *self.policy.action_space.shape)
         return torch.as_tensor(self.policy.unscale_action(scaled))
+
+
+def q_gap(values: torch.Tensor) -> float:
+    """The difference of Q-values that counts as one unit of a logit."""
+    return max(Q_GAP * values.detach().abs().mean().item(), 1e-6)
 
 
 def _modules_outside(name: str, parent: torch.nn.Module) -> list[torch.nn.Module]:

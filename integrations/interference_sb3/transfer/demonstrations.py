@@ -15,6 +15,8 @@ from interference_sb3 import layout
 from interference_sb3.environments import as_vector_env
 
 CHUNK_ROWS = 1_024
+MOST_REWARDED_ROWS = 20_000
+"""Each round of learning values passes over all of them."""
 
 
 def opened(source: Any) -> Any:
@@ -51,6 +53,45 @@ def load_demonstrations(source: Any, policy: Any) -> tuple[Any, np.ndarray]:
     return observations, actions
 
 
+def load_rewarded(source: Any, policy: Any) -> Transitions | None:
+    """The first steps of demonstrations, as the model has them. None if they have no rewards."""
+    if _is_dataset(source):
+        source = _first_transitions(_dataset(source))
+    if not isinstance(source, Transitions) or source.steps is not None:
+        return None
+    rows, what = source[:MOST_REWARDED_ROWS], "`demonstrations`"
+    if not rows.rewards.any():
+        return None
+    rows.check_finite("demonstrations")
+    return rows.replace(
+        observations=layout.fit(what, "observations", rows.observations, policy.observation_space),
+        actions=layout.fit(what, "actions", rows.actions, policy.action_space),
+        next_observations=layout.fit(
+            what, "observations", _reached(rows), policy.observation_space
+        ),
+    )
+
+
+def load_unlabelled(source: Any, policy: Any) -> Any:
+    """`Transitions` stay whole, since they may be in any order. All else gives observations."""
+    source = opened(source)
+    observations = load_observations("`unlabelled`", source, policy)
+    if not isinstance(source, Transitions):
+        return observations
+    return source.replace(next_observations=_check("`unlabelled`", _reached(source), policy))
+
+
+def _reached(rows: Transitions) -> Any:
+    """The next observations. After an episode's end a recording may hold NaN there."""
+
+    def defined(reached: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        if reached.dtype.kind != "f" or np.isfinite(reached[rows.terminated]).all():
+            return reached
+        return np.where(rows.terminated.reshape(-1, *[1] * (seen.ndim - 1)), seen, reached)
+
+    return map_observations(defined, rows.next_observations, rows.observations)
+
+
 def load_observations(what: str, source: Any, policy: Any) -> Any:
     """Bare observations, or those of anything that `load_demonstrations` takes."""
     source = opened(source)
@@ -80,6 +121,8 @@ def chunks(observations: Any) -> Iterator[Any]:
 def random_observations(env: Any, count: int, seed: int = 0) -> Any:
     """What a random policy sees in `count` steps, for `pretrain(..., unlabelled=...)`.
 
+    Each environment's observations come in the order of time.
+
     :param env: an id, an environment or an SB3 vector environment, wrapped as for training.
     """
     count = whole_number("count", count, 1)
@@ -95,7 +138,11 @@ def random_observations(env: Any, count: int, seed: int = 0) -> Any:
         for _ in range((count - 1) // envs.num_envs):
             yield envs.step(np.array([envs.action_space.sample() for _ in range(envs.num_envs)]))[0]
 
-    return take_rows(_spooled(steps()), slice(count))
+    rows, copies = _spooled(steps()), envs.num_envs
+    if copies > 1:
+        runs = [take_rows(rows, slice(first, None, copies)) for first in range(copies)]
+        rows = _spooled(chunk for run in runs for chunk in chunks(run))
+    return take_rows(rows, slice(count))
 
 
 def import_minari() -> Any:
@@ -110,14 +157,32 @@ def _is_dataset(source: Any) -> bool:
     return isinstance(source, str) or hasattr(source, "iterate_episodes")
 
 
-def _read_dataset(source: Any, policy: Any) -> tuple[Any, Any]:
+def _dataset(source: Any) -> Any:
     try:
-        dataset = import_minari().load_dataset(source) if isinstance(source, str) else source
+        return import_minari().load_dataset(source) if isinstance(source, str) else source
     except FileNotFoundError:
         raise FileNotFoundError(
             f"Minari has no local dataset {source!r}. `minari list local` shows those that it has. "
             "From a file of your own, pass the arrays."
         ) from None
+
+
+def _first_transitions(dataset: Any) -> Transitions:
+    def episodes() -> Iterator[dict[str, np.ndarray]]:
+        count = 0
+        for episode in dataset.iterate_episodes():
+            seen = as_observations("observations", episode.observations)
+            starts, ends = take_rows(seen, slice(-1)), take_rows(seen, slice(1, None))
+            rows = Transitions(starts, episode.actions, episode.rewards, ends, episode.terminations)
+            yield rows.replace(rewards=rows.rewards.astype(float)).columns()
+            if (count := count + len(rows)) >= MOST_REWARDED_ROWS:
+                return
+
+    return Transitions.from_columns(_spooled(episodes()))
+
+
+def _read_dataset(source: Any, policy: Any) -> tuple[Any, Any]:
+    dataset = _dataset(source)
     if not dataset.total_steps:
         raise ValueError(f"The dataset {dataset.id} has no steps.")
     theirs, ours = dataset.action_space, policy and policy.action_space

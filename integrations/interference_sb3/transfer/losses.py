@@ -1,18 +1,22 @@
 """Ready-made losses for `AuxiliaryLossCallback`."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.utils import obs_as_tensor
 
-from interference_monitor import map_observations
+from interference_monitor import map_observations, private_rngs, transfer
 from interference_monitor.transfer import take_rows
 from interference_sb3.transfer.actors import ModelOrPath, PolicyActor, QActor, actor_of
-from interference_sb3.transfer.auxiliary import AuxiliaryBatch
+from interference_sb3.transfer.batch import AuxiliaryBatch
 from interference_sb3.transfer.demonstrations import load_demonstrations
+from interference_sb3.transfer.pretraining import start_statistics
 
 Q_TEMPERATURE = 0.01
+CLONING_STEPS = 4_000
+"""Cloning the demonstrator stops with the epoch that reaches this many gradient steps."""
 
 
 class DistillationLoss:
@@ -46,7 +50,16 @@ class DistillationLoss:
         self._teacher.policy.to(student.device)
         self._teacher.device = student.device
 
+    def adviser(self, _student: PolicyActor) -> PolicyActor:
+        """Who plays in the trial."""
+        return self._teacher
+
     def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
+        inputs, advice = self.lesson(batch)
+        return batch.actor.distillation_loss(batch.actor.outputs(inputs), advice)
+
+    def lesson(self, batch: AuxiliaryBatch) -> tuple[Any, torch.Tensor]:
+        """The student's inputs, and the teacher's logits or actions."""
         student, teacher, inputs = batch.actor, self._teacher, batch.observations
         if student.normaliser or teacher.normaliser:
             rows = map_observations(lambda part: part.numpy(force=True), inputs)
@@ -58,7 +71,7 @@ class DistillationLoss:
         advice = (
             scores / self._temperature if student.is_discrete else teacher.greedy_actions(scores)
         )
-        return student.distillation_loss(student.outputs(batch.observations), advice)
+        return batch.observations, advice
 
 
 class ImitationLoss:
@@ -72,11 +85,32 @@ class ImitationLoss:
         student.check_normaliser()
         self._rows = load_demonstrations(self._source, student.policy)
 
+    def adviser(self, student: PolicyActor) -> PolicyActor:
+        """Who plays in the trial: a copy of the student that has learned the demonstrations."""
+        clone, (observations, actions) = student.trainable_copy(), self._rows
+        start_statistics(clone, [observations])
+        epochs = min(50, math.ceil(CLONING_STEPS * 64 / len(actions)))
+        with private_rngs(clone.device, 0):  # for dropout
+            transfer.pretrain(
+                clone,
+                observations,
+                actions,
+                epochs=epochs,
+                patience=4,
+                validation=0.1 * (len(actions) > 1),
+                progress=False,
+            )
+        return clone
+
     def __call__(self, batch: AuxiliaryBatch) -> torch.Tensor:
+        inputs, labels = self.lesson(batch)
+        return batch.actor.advice_loss(batch.actor.outputs(inputs), labels)
+
+    def lesson(self, batch: AuxiliaryBatch) -> tuple[Any, torch.Tensor]:
+        """The inputs and labels of a fresh batch."""
         actor, (observations, actions) = batch.actor, self._rows
         rows = self._generator.integers(len(actions), size=batch.size)
-        outputs = actor.outputs(actor.inputs(take_rows(observations, rows)))
-        return actor.imitation_loss(outputs, actor.labels(actions[rows]))
+        return actor.inputs(take_rows(observations, rows)), actor.labels(actions[rows])
 
 
 def _shapes(space: Any) -> Any:

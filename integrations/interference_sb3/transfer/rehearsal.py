@@ -11,7 +11,8 @@ import torch
 
 from interference_monitor import whole_number
 from interference_sb3.transfer.actors import actor_of
-from interference_sb3.transfer.auxiliary import AuxiliaryBatch, AuxiliaryLossCallback
+from interference_sb3.transfer.auxiliary import AuxiliaryLossCallback
+from interference_sb3.transfer.batch import AuxiliaryBatch
 from interference_sb3.transfer.behaviour import Behaviour
 from interference_sb3.transfer.demonstrations import load_observations, opened
 
@@ -65,7 +66,7 @@ class RehearsalCallback(AuxiliaryLossCallback):
         self._drift = _DriftLoss(whole_number("seed", seed, 0))
         super().__init__(self._drift, gate="always", weight=weight, window=window, name=name)
         self._gate.is_relative = True
-        self._source, self._weight, self._save_to = opened(transitions), weight, save_to
+        self._source, self._full_weight, self._save_to = opened(transitions), weight, save_to
         self._fade_steps = None if fade_steps is None else whole_number("fade_steps", fade_steps, 1)
         self._began = self._reached = 0
         """The model's timesteps at the start and now. `_began` is negative after a reset."""
@@ -107,7 +108,7 @@ class RehearsalCallback(AuxiliaryLossCallback):
         is_saved = behaviour is self._drift.behaviour and began == self._began
         if self._save_to is not None and not is_saved:
             fade = {} if self._fade_steps is None else {"fade_steps": self._fade_steps}
-            behaviour.save(self._save_to, began=began, weight=self._weight, **fade)
+            behaviour.save(self._save_to, began=began, weight=self._full_weight, **fade)
         self._drift.behaviour, self._began, self._reached = behaviour, began, now
         self._rehearsed = weakref.ref(self.model)
 
@@ -126,5 +127,5 @@ class RehearsalCallback(AuxiliaryLossCallback):
         left = 1.0 if self._fade_steps is None else 1 - passed / self._fade_steps
         if left <= 0:
             return lambda: None
-        self._gate.weight = self._weight * left
+        self._weight = self._full_weight * left
         return super()._judge()
