@@ -32,8 +32,8 @@ class Case(NamedTuple):
 
 # Rules and constants were chosen on seed 7.
 CASES = [
-    Case("default", "CartPole-v1", 50_000),
-    Case("default", "Acrobot-v1", 50_000),
+    Case("default", "CartPole-v1", 80_000),
+    Case("default", "Acrobot-v1", 80_000),
     Case("default", "Acrobot-v1", 50_000, seed=1),
     Case("zoo", "CartPole-v1", 30_000),
     Case("zoo", "Acrobot-v1", 30_000),
@@ -58,7 +58,8 @@ def run(names: list[str], scale: float) -> None:
     tables.header(
         "Precision",
         *("Workload", "Task", "Seed", "Measured", "Error", "Median update", "Updates covered"),
-        *("Curves covered", "Tail curve", "Tails of iterations", "Across iterations"),
+        *("Curves covered", "Tail covered", "No tail yet"),
+        *("Tail curve", "Tails of iterations", "Across iterations", "Mean"),
     )
     ratios = []
     for case, (share, ratio, cells) in zip(cases, on_all_cores(measure, cases), strict=True):
@@ -87,19 +88,17 @@ def measure(case: Case) -> tuple[float, float, list[str]]:
     ratio, median, covered = _errors(truth, histories, draws=4 if hasattr(model, "actor") else 1)
     points = [_points(history, whole) for history in histories]
     estimates, true, errors = np.concatenate(points, axis=1)
-    curves_covered = (abs(estimates - true) <= Z_90 * errors)[np.isfinite(errors)].mean()
+    inside = np.where(np.isfinite(errors), abs(estimates - true) <= Z_90 * errors, np.nan)
+    coverage = [np.nanmean(inside), np.nanmean(inside[:, 0]), np.isnan(estimates[:, 0]).mean()]
+    summaries, exact = [monitor.summary() for monitor in monitors], every_update.summary()
     tails = [
-        [
-            np.nanmean(ours[:, 0]) / np.mean(all_[~np.isnan(ours[:, 0]), 0])
-            for ours, all_, _ in points
-        ],
+        [np.nansum(ours[:, 0]) / all_[~np.isnan(ours[:, 0]), 0].sum() for ours, all_, _ in points],
         [_mean_over_iterations(history) / _mean_over_iterations(whole) for history in histories],
-        [
-            (m.summary().interference or np.nan) / every_update.summary().interference
-            for m in monitors
-        ],
+        [(summary.interference or np.nan) / exact.interference for summary in summaries],
+        [summary.mean_interference / exact.mean_interference for summary in summaries],
     ]
-    cells = [f"{median:.2f}", f"{covered:.0%}", f"{curves_covered:.0%}", *map(_spread, tails)]
+    cells = [f"{median:.2f}", *(f"{share:.0%}" for share in (covered, *coverage))]
+    cells += map(_spread, tails)
     return float(np.mean([m.summary().measured_share for m in monitors])), ratio, cells
 
 
@@ -126,22 +125,16 @@ def _errors(truth: Truth, histories: Sequence[History], draws: int) -> tuple[flo
 
 
 def _points(history: History, whole: History) -> np.ndarray:
-    """Estimates, values from all updates, and the errors of their gaps: (3, windows, curves).
-
-    A last point that reaches back into the window before it is left out.
-    """
+    """Estimates, values from all updates, and the errors of their gaps: (3, windows, curves)."""
     ours, fine, updates = history.windows, whole.windows, whole.updates
-    ends = ours["timestep"]
-    if len(ends) > 1 and ours["updates"].sum() > len(history.updates["update"]):
-        ends = ends[:-1]
     points = []
-    for row, (start, end) in enumerate(zip(np.append(0, ends), ends, strict=False)):
+    for row, (start, end) in enumerate(zip(ours["since"], ours["timestep"], strict=True)):
         inside = (start < updates["timestep"]) & (updates["timestep"] <= end)
         harm = {
             name: measures.pointwise_interference(updates[f"accuracy_change{name}"][inside])
             for name in ("", "/trunk", "/head")
         }
-        shares = fine["updates"] * ((start < fine["timestep"]) & (fine["timestep"] <= end))
+        shares = np.histogram(updates["timestep"][inside], np.append(0, fine["timestep"]) + 0.5)[0]
         shares = shares / shares.sum()
         true = [measures.tail_mean(harm[""]), harm[""].mean()]
         true += [measures.tail_mean(harm["/trunk"]), measures.tail_mean(harm["/head"])]
@@ -157,7 +150,7 @@ def _points(history: History, whole: History) -> np.ndarray:
 def _mean_over_iterations(history: History) -> float:
     table = history.iterations
     known = ~np.isnan(table["interference"])
-    updates = np.diff(table["update"], prepend=0)[known]
+    updates = table["iterations"][known]
     return float(updates @ table["interference"][known] / updates.sum()) if known.any() else np.nan
 
 

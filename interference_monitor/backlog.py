@@ -37,6 +37,10 @@ class Backlog:
             and run.chooser.is_due(queue[0], run.progress.updates + 1, run.reservoir.offered)
         )
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._queue
+
     def begin(self, one_in: int) -> None:
         self.evaluator.snapshots.save_start(len(self._queue))
         self.begun = self._next_update(one_in)
@@ -57,7 +61,7 @@ class Backlog:
         probe = self._run.chooser.draw_probe(None, None)
         return self.evaluator.measure_now(self._next_update(1), probe)
 
-    def measure(self) -> None:
+    def measure(self, with_companions: bool) -> None:
         """Add all that waits to the open window."""
         run, evaluator, queue = self._run, self.evaluator, self._queue
         if not queue:
@@ -70,7 +74,7 @@ class Backlog:
             if candidates.need_scores:
                 errors = evaluator.score(saved, candidates.transitions)
         probe = run.chooser.draw_probe(candidates, errors)
-        measured, feedback = evaluator.measure(saved, probe, with_companions=run.windows.is_empty)
+        measured, feedback = evaluator.measure(saved, probe, with_companions)
         run.chooser.learn(probe, feedback)
         self._queue = []  # Only now, so that Ctrl-C loses none of them.
         run.windows.add(measured)

@@ -37,13 +37,13 @@ class Reporter:
 
     def write_window(self, step: int) -> None:
         """Close the open one."""
-        if window := self._run.windows.close():
+        if window := self._run.windows.close(self._run.progress.updates_in_window):
             self._record(window, step)
             self.outputs.draw_window(window)
 
     def record_preview(self, step: int) -> None:
         """Of the open window. TensorBoard cannot take a point back, so it is drawn apart."""
-        if preview := self._run.windows.preview(step):
+        if preview := self._run.windows.preview(step, self._run.progress.updates_in_window):
             self._record(preview, step)
             self._preview = preview
 

@@ -34,6 +34,10 @@ class Progress:
     choosing_seconds: float = 0.0
     """The part of `training_seconds` that went into choosing which updates to measure."""
 
+    @property
+    def updates_in_window(self) -> int:
+        return self.updates - self.window_start
+
     def longest_so_far(self) -> int:
         """Of the iterations, the unfinished one included. 0 if the target moves all the time."""
         if self.target_moves_unmarked and not self.iteration:

@@ -65,6 +65,8 @@ class Watch:
         self._is_routine = self._is_planned = self._is_begun = False
         self.bring_news: Callable[[], None] = lambda: None
         """Called before an update that needs all transitions and episodes so far."""
+        self.bring_steps: Callable[[], None] = lambda: None
+        """Called at any time, also after a crash, for transitions that have been held back."""
         self._offered_until: int | None = None
         self.is_measuring, self.is_closed = True, False
         self._left_at = perf_counter()
@@ -243,11 +245,19 @@ class Watch:
         """
         reporter = self._reporter
         if not self.is_closed:
-            for action in (self._measure_all, self._discard_backlog, self._write_last):
+            last = partial(self._measure_queue, with_companions=True)
+            for action in (
+                self.bring_steps,
+                last,
+                self._look_for_nan,
+                self._discard_backlog,
+                self._write_last,
+            ):
                 self.aside(action)
             if not is_piece:
                 self.aside(partial(reporter.raise_findings, self._step, has_ended=True))
-            self._learner, self.bring_news, self.is_closed = None, lambda: None, True
+            self._learner, self.is_closed = None, True
+            self.bring_news = self.bring_steps = lambda: None
             reporter.publish()
             reporter.outputs.write_totals()
         if not (is_piece and self._step < self._first_window_ends):
@@ -289,7 +299,7 @@ class Watch:
     def _save_start(self, one_in: int) -> None:
         self.bring_news()
         if self._backlog and self._backlog.is_due:
-            self._measure_queue()
+            self._measure_queue(with_companions=False)
         if not self._is_planned:
             self._get_ready(self._step)
         if self._backlog:
@@ -306,8 +316,11 @@ class Watch:
 
     def _plan(self, backlog: Backlog) -> None:
         run = self._run
-        updates = self._progress.window_updates or run.windows.width / _USUAL_TIMESTEPS_PER_UPDATE
-        run.chooser.plan(run.reservoir.offered, Pace(updates, updates * self._planned_windows))
+        width = run.windows.width
+        updates = self._progress.window_updates or width / _USUAL_TIMESTEPS_PER_UPDATE
+        run.chooser.plan(
+            run.reservoir.offered, Pace(width, updates, updates * self._planned_windows)
+        )
         self._schedule.read_weights, self._is_planned = backlog.evaluator.head_reader(), True
 
     def _first_seen(self) -> Transitions | None:
@@ -319,15 +332,19 @@ class Watch:
         self._backlog, self._schedule.read_weights = None, list
         self._is_routine = self._is_planned = False
 
-    def _measure_queue(self) -> None:
+    def _measure_queue(self, with_companions: bool | None = None) -> None:
+        """By default with the companions if the window has none, since no update may follow."""
+        if with_companions is None:
+            with_companions = not self._windows.has_signals
         if self._backlog and self._backlog.evaluator.is_outdated():
             self._discard_backlog()  # The saved weights may be those of a discarded layer.
             self.note("A layer was replaced, so the updates around that were not measured.")
         if self._backlog and self._is_planned:
-            self._backlog.measure()
+            self._backlog.measure(with_companions)
             self._plan(self._backlog)
 
     def _measure_all(self) -> None:
+        self.bring_steps()
         self._measure_queue()
         self._look_for_nan()
 
@@ -343,9 +360,9 @@ class Watch:
             self.report("nonfinite_weights", timestep)
 
     def _leave_window(self, step: int) -> None:
-        """Close it, or keep it open if too few of its updates were measured for a point."""
+        """Close it, or keep it open for another width."""
         run, progress = self._run, self._progress
-        progress.window_updates = (progress.updates - progress.window_start) / run.windows.widths
+        progress.window_updates = progress.updates_in_window / run.windows.widths
         if self._can_close():
             self._close_window()
         else:
@@ -355,11 +372,16 @@ class Watch:
     def _can_close(self) -> bool:
         run = self._run
         is_sick = not self.is_measuring or "nonfinite_weights" in run.history.info.incidents
-        return bool(run.settings.window or run.chooser.has_enough_for_a_point or is_sick)
+        has_updates = not run.windows.is_empty or (self._backlog and not self._backlog.is_empty)
+        return bool(
+            run.settings.window
+            or is_sick
+            or (has_updates and run.windows.widths >= run.chooser.widths)
+        )
 
     def _close_window(self) -> None:
-        self._measure_all()
-        self._run.chooser.begin_window()
+        self._measure_queue(with_companions=True)
+        self._look_for_nan()
         self._is_routine = False
         self._reporter.write_window(self._step)
 

@@ -17,6 +17,7 @@ from interference_monitor.evaluation.snapshots import SmallSnapshots
 from interference_monitor.results.windows import Windows
 from interference_monitor.sampling.reservoir import Reservoir
 from interference_sb3 import InterferenceCallback
+from interference_sb3.monitoring import attachment
 from interference_sb3.monitoring.buffers import BufferReader
 from interference_sb3.monitoring.learners.critics import SACLearner
 from interference_sb3.monitoring.learners.on_policy import ValueLearner
@@ -83,6 +84,30 @@ def test_no_memory_for_the_copies_when_training_starts_again(monkeypatch):
     with pytest.warns(RuntimeWarning, match="out of memory"):
         model.learn(40, callback=callback, reset_num_timesteps=False)
     assert (model.num_timesteps, hook_count(model.policy.optimizer)) == (80, 0)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_a_failure_before_there_is_a_learner(algorithm, monkeypatch):
+    monkeypatch.setattr(attachment, "learner_for", fail)
+    with pytest.warns(RuntimeWarning, match="out of memory"):
+        assert small(algorithm).learn(64, callback=InterferenceCallback()).num_timesteps == 64
+
+
+def test_steps_that_were_held_back_survive_a_crash():
+    class Breaks(gymnasium.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            observation, *rest = super().step(action)
+            return observation * (np.nan if self.steps == 90 else 1), *rest
+
+    callback = InterferenceCallback()
+    model = small(PPO, Breaks(gymnasium.make("Pendulum-v1")), n_steps=512)
+    with pytest.raises(ValueError, match="Expected parameter"):
+        model.learn(20_000, callback=callback)
+    assert callback.history.info.incidents["bad_data"]["timestep"] == 90
+    assert len(callback.transitions) == 90
 
 
 def test_a_record_that_cannot_be_begun(tmp_path):

@@ -41,7 +41,7 @@ def test_values_that_are_not_finite(factor, tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "part"), [(DQN, "q_net"), (SAC, "critic"), (SAC, "actor"), (PPO, "action_net")]
 )
-def test_nan_weights_are_reported_though_no_update_was_measured(algorithm, part, tmp_path, caplog):
+def test_nan_weights_are_reported_though_no_measured_update_had_them(algorithm, part, tmp_path, caplog):
     def die(model):
         next(getattr(model.policy, part).parameters()).data.fill_(np.nan)
         raise KeyboardInterrupt
@@ -53,8 +53,9 @@ def test_nan_weights_are_reported_though_no_update_was_measured(algorithm, part,
     callback.close()
     for summary in (callback.summary(), summarise(read_record(next(tmp_path.iterdir())))):
         (finding,) = summary.findings
-        assert (summary.measured, finding.kind) == (0, "divergence")
+        assert finding.kind == "divergence"
         assert 48 <= finding.timestep <= 51
+    assert np.isfinite(callback.history.updates["accuracy_change"]).all()
     assert caplog.text.count("NaN or infinite") == 1
 
 

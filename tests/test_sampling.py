@@ -153,20 +153,6 @@ def test_auto_measures_more_of_a_short_run_and_of_a_small_network():
     assert 1 > share(64, learn_the_start) > 3 * share(400, learn_the_start) > 0
 
 
-def test_a_point_waits_for_enough_updates_unless_the_user_set_its_width():
-    waiting = InterferenceCallback(measure_every=30)
-    own = InterferenceCallback(window=200, name="own")
-    model = small(train_freq=1, policy_kwargs={"net_arch": [256] * 2}, batch_size=4)
-    model.learn(2_000, callback=[waiting, own])
-    windows = waiting.history.windows
-    assert 1 < len(windows["timestep"]) < 6
-    assert (windows["updates"][:-1] >= 16).all()
-    assert np.isfinite(windows["tail"]).all()
-    assert list(own.history.windows["timestep"]) == list(range(200, 2_001, 200))
-    assert np.isfinite(own.history.windows["tail"]).all()
-    assert own.summary().measured_share < 1
-
-
 class Lottery(gymnasium.Env):
     observation_space, action_space = (
         gymnasium.spaces.Box(-9, 9, (60,)),

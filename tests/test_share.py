@@ -17,7 +17,7 @@ from interference_monitor.sampling.schedule import Schedule, Update
 from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
 from interference_sb3 import InterferenceCallback
 from reference import tail
-from runs import random_transitions, small
+from runs import learn_the_start, random_transitions, small
 
 
 def schedule_of(share, steps, seed=0):
@@ -66,7 +66,7 @@ def test_the_tail_of_a_share_does_not_read_low_and_knows_its_error(one_in):
     for sample in values[:, ::one_in]:
         exact = np.column_stack([sample, np.zeros(16)])
         curves = curves_of(
-            [Measurements(updates, exact[None], exact, exact, None, {})], "a", recent
+            [Measurements(updates, exact[None], exact, exact, None, {})], 16 * one_in, "a", recent
         )
         points.append([curves[name] for name in ("tail", "mean", "stderr/tail", "stderr/mean")])
     estimates, errors = np.hsplit(np.array(points), 2)
@@ -76,6 +76,45 @@ def test_the_tail_of_a_share_does_not_read_low_and_knows_its_error(one_in):
     np.testing.assert_allclose(
         (abs(estimates - true) < 1.645 * errors).mean(axis=0), 0.9, atol=0.05
     )
+
+
+def test_a_window_knows_how_many_updates_it_has():
+    """Ten certain spikes in 1,000 updates, and a sample of the calm ones that came out short."""
+    one_in, harm = [1] * 10 + [60] * 10, np.array([[5.0, 0]] * 10 + [[0, 0]] * 10)
+    updates = [Update(0, 0, 0, each, 0, 0.99, None) for each in one_in]
+    curves = curves_of([Measurements(updates, harm[None], harm, harm, None, {})], 1_000, "a", {})
+    assert (curves["mean"], curves["tail"]) == pytest.approx((50 / 1_000, 50 / 100))
+
+
+def test_a_thin_window_reaches_back_for_its_curves_but_not_for_its_signals():
+    callback = InterferenceCallback(measure_every=30, window=200)
+    model = small(train_freq=1, exploration_fraction=1.0, exploration_final_eps=0.0)
+    model.learn(2_000, callback=callback)
+    windows, updates = callback.history.windows, callback.history.updates
+    assert list(windows["timestep"]) == list(range(200, 2_001, 200))
+    for row in range(3, 10):
+        since, end = windows["since"][row], windows["timestep"][row]
+        inside = (since < updates["timestep"]) & (updates["timestep"] <= end)
+        assert since < end - 200
+        assert 16 <= windows["updates"][row] == inside.sum() < 32
+        assert windows["max"][row] == pytest.approx(updates["interference"][inside].max())
+        assert windows["exploration"][row] == pytest.approx(1 - end / 2_000, abs=0.01)
+    assert np.isfinite(windows["tail"][3:]).all()
+
+
+def test_a_long_run_of_a_wide_network_still_gets_timely_points():
+    callback = InterferenceCallback()
+    model = small(policy_kwargs={"net_arch": [300, 300]}, train_freq=8, batch_size=4)
+    learn_the_start(model, 10_100, callback)
+    assert callback.summary().measured_share < 0.05
+    assert np.diff(callback.history.windows["timestep"], prepend=0).max() <= 6_000
+
+
+def test_signals_come_from_the_end_of_a_window():
+    callback = InterferenceCallback(measure_every=1, window=700)
+    model = small(train_freq=1, batch_size=4, exploration_fraction=1.0, exploration_final_eps=0.0)
+    model.learn(700, callback=callback)
+    assert callback.history.windows["exploration"] == pytest.approx([0], abs=0.01)
 
 
 def test_too_small_a_sample_gives_no_tail():
@@ -161,6 +200,13 @@ def history_of(harm, one_in, seed=0, whole=0):
 
 def across_iterations(*args):
     return summarise(history_of(*args)).interference
+
+
+def test_a_joined_row_counts_for_all_its_iterations():
+    harm = np.concatenate([np.full(600, 50.0), np.ones(19_400)])
+    share, whole = (summarise(history_of(harm, one_in, whole=600)) for one_in in (100, 1))
+    assert share.mean_interference == pytest.approx(whole.mean_interference, rel=0.02)
+    assert share.interference == pytest.approx(whole.interference, rel=0.02)
 
 
 def test_thinly_sampled_iterations_are_joined_and_whole_ones_are_not():

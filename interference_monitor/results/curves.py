@@ -10,7 +10,7 @@ import numpy as np
 
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.measures import pointwise_interference
-from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
+from interference_monitor.sampling.statistics import calibrated, mean_of_all, tail_of_all
 
 # For each curve, the relative and the absolute variances of its last points.
 RecentErrors: TypeAlias = dict[str, deque[tuple[float, float]]]
@@ -20,10 +20,10 @@ _POOLED_WINDOWS = 10
 
 
 def curves_of(
-    parts: Sequence[Measurements], blocks: Sequence[str], recent: RecentErrors
+    parts: Sequence[Measurements], updates: int, blocks: Sequence[str], recent: RecentErrors
 ) -> dict[str, float]:
-    """Every curve is NaN if any update was not finite. This adds to `recent`."""
-    one_in = np.array([update.one_in for part in parts for update in part.updates])
+    """Of so many `updates`. Every curve is NaN if one was not finite. This adds to `recent`."""
+    one_in = calibrated(np.array([u.one_in for part in parts for u in part.updates]), updates)
     is_whole = one_in.max() == 1
     changes = np.concatenate([part.blocks for part in parts], axis=1)
     totals = changes[:, :, 0].sum(axis=0)

@@ -27,6 +27,7 @@ _LIKE_RUNS = (
     "rate, so no fixed threshold applies."
 )
 
+_NO_CURVES = ("timestep", "since", "updates", "nonfinite")
 # By column of `History.windows`. A key that ends in "/" stands for every block or layer.
 _CURVES = {
     "tail": described(
@@ -244,7 +245,7 @@ def tag_of(name: str, column: str) -> str:
 
 def window_points(name: str, columns: Mapping[str, float], findings: int) -> list[Point]:
     """Those of a row of `History.windows`: the main curves, then each column under its own tag."""
-    curves = {c: v for c, v in columns.items() if c not in ("timestep", "updates", "nonfinite")}
+    curves = {c: v for c, v in columns.items() if c not in _NO_CURVES}
     if columns.get("nonfinite"):
         curves["nonfinite_updates"] = columns["nonfinite"]
     tagged = [(first_screen(name, card), column) for card, column in _FIRST_SCREEN.items()]

@@ -22,7 +22,8 @@ _BUDGET = 0.038
 _SHORT_RUN_BUDGET = 700_000
 """A run of a few seconds may spend this many microseconds, or its curves would have no shape."""
 _LEAST_FOR_MEASURING = 0.25 * _BUDGET
-_MARGIN = 1.25
+# Findings wait for a window's end, so one is widened only twofold, or up to this many steps.
+_WIDEST = 4_000
 _SMALL_TRANSITION_BYTES, _MAX_PROBE_BYTES = 8_000, 30_000_000
 _MAX_QUEUE, _MAX_QUEUE_BYTES, _MAX_QUEUE_VALUES = 512, 84_000_000, 1_000_000
 _MAX_CANDIDATES, _MAX_CANDIDATES_EACH, _UPDATES_PER_CANDIDATE = 4_096, 12, 3
@@ -84,8 +85,9 @@ class Misses(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """How many updates fall into one width of a window, and into the whole planned run."""
+    """The `width` of a window in steps, and the updates in that and in the whole planned run."""
 
+    width: int
     window: float
     run: float
 
@@ -93,8 +95,8 @@ class Pace(NamedTuple):
 class Plan(NamedTuple):
     share: float
     """Of the updates, to be measured."""
-    enough: float
-    """The measured updates that a window must hold, unless the user has set its width."""
+    widths: int
+    """How many go into a window, where the work at its end would take too much of the budget."""
 
 
 def probe_size(settings: Settings, transition_bytes: int, past: int, needed: float | None) -> int:
@@ -134,19 +136,16 @@ def allowance(settings: Settings, pace: Pace) -> float:
 def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
     """What the budget allows, if measuring an update takes `each`."""
     if settings.measure_every != "auto":
-        return Plan(1 / settings.measure_every, ENOUGH_FOR_A_TAIL)
+        return Plan(1 / settings.measure_every, 1)
     training, window = _training_time(sizes), _window_time(settings, sizes)
     watching = Costs.HOOKS + Costs.COPIED_STEP * sizes.workload.copied_steps
     start = Costs.START + Costs.NEW_BYTE * _new_bytes(settings, sizes, pace)
     spare = max(_BUDGET * training, _SHORT_RUN_BUDGET / pace.run) - watching - start / pace.run
     spare = max(spare, _LEAST_FOR_MEASURING * training)
-    # Fewer and better points, where a window's own cost would leave little for its updates.
-    enough = max(ENOUGH_FOR_A_TAIL, min(window / each / 2, 2 * ENOUGH_FOR_A_TAIL))
-    if settings.window:
-        least = _MARGIN * ENOUGH_FOR_A_TAIL / pace.window
-    else:
-        least = spare / (each + window / (_MARGIN * enough))
-    return Plan(min(1, max((spare - window / pace.window) / each, least)), enough)
+    widths = math.ceil(2 * window / (spare * pace.window))
+    widths = 1 if settings.window else min(widths, max(2, _WIDEST // pace.width))
+    for_updates = max(spare - window / (widths * pace.window), spare / 2)
+    return Plan(min(1, for_updates / each), widths)
 
 
 def measuring_time(sizes: Sizes, rows: int, misses: Misses, is_scored: bool) -> float:

@@ -36,7 +36,9 @@ class Chooser:
         self._sampler, self.schedule = ProbeSampler(probe_rng), Schedule(schedule_rng)
         self._after_rest = 1, 1 + budget.UPDATES_AFTER_REST
         self._allowance: float | None = None
-        self._time_each = self._enough = 0.0
+        self._time_each = 0.0
+        self.widths = 1
+        """How many a window should take."""
 
     def fit(self, sizes: budget.Sizes) -> None:
         """Start anew with networks of these sizes. `plan` must follow."""
@@ -48,18 +50,11 @@ class Chooser:
         is_scored = self._settings.eval_set is None and past > rows
         rows = rows if self._settings.eval_set else min(rows, round(past * budget.MAX_GROWTH))
         schedule, each = self.schedule, budget.measuring_time(self._sizes, rows, misses, is_scored)
-        schedule.share, self._enough = budget.plan(self._settings, self._sizes, each, pace)
+        schedule.share, self.widths = budget.plan(self._settings, self._sizes, each, pace)
         left = budget.allowance(self._settings, pace)
         if self._allowance is not None:
             left = self._allowance + schedule.certain * self._time_each
         schedule.certain, self._allowance, self._time_each = int(left // each), left % each, each
-
-    def begin_window(self) -> None:
-        self.schedule.sampled, self.schedule.has_skipped = 0, False
-
-    @property
-    def has_enough_for_a_point(self) -> bool:
-        return not self.schedule.has_skipped or self.schedule.sampled >= self._enough
 
     def end_rest(self, updates: int) -> None:
         """Note that the target changed after a long rest, and `updates` in all."""

@@ -39,7 +39,7 @@ class Schedule:
 
     __slots__ = (
         *("_damping", "_filled", "_last", "_mark", "_rng", "_seen", "_updates", "_usual"),
-        *("certain", "has_skipped", "read_weights", "sampled", "share"),
+        *("certain", "read_weights", "share"),
     )
 
     def __init__(self, rng: np.random.Generator) -> None:
@@ -53,8 +53,6 @@ class Schedule:
         self.share = 1.0
         self.certain = 0
         """How many of the next updates are taken in any case."""
-        self.sampled, self.has_skipped = 0, False
-        """Since they were last reset. Only an update that stands for others counts as sampled."""
 
     def stands_for(self) -> int:
         """For how many updates the next one stands: 0 if it is not to be measured.
@@ -87,9 +85,7 @@ class Schedule:
             self._filled = start + 1 / one_in
             is_taken = start <= self._mark < self._filled
             if not (self._cross_seam(start, is_taken) if self._filled >= 1 else is_taken):
-                self.has_skipped = True
                 return 0
-            self.sampled += 1
         return one_in
 
     def _cross_seam(self, start: float, is_taken: bool) -> bool:

@@ -14,6 +14,7 @@ ENOUGH_FOR_A_TAIL = 16
 _FEWEST_FOR_A_TAIL = ENOUGH_FOR_A_TAIL // 2
 # A wider step would drop the spikes themselves, and then overcorrect.
 _WIDEST_STEP = 0.7
+_FARTHEST = 3
 
 
 class Estimate(NamedTuple):
@@ -25,6 +26,26 @@ class Estimate(NamedTuple):
     def of(self, values: np.ndarray) -> np.ndarray:
         total: np.ndarray = (self.weights * values).sum(axis=-1)
         return total
+
+
+def calibrated(one_in: np.ndarray, total: np.ndarray | float) -> np.ndarray:
+    """`one_in`, adjusted to add up to the true `total` of updates.
+
+    The sum is off mostly through the largest weights, so those change most, and a spike that was
+    nearly certain keeps its own. A total that is far off has other causes, and is ignored.
+
+    >>> calibrated(np.array([1, 2, 50, 50]), 70).round()
+    array([ 1.,  2., 34., 34.])
+    """
+    others = one_in - 1.0
+    claimed, largest = others.sum(axis=-1, keepdims=True), others.max(axis=-1, keepdims=True)
+    wanted = np.asarray(total)[..., None] - one_in.shape[-1]
+    is_near = (claimed < _FARTHEST * wanted) & (wanted < _FARTHEST * claimed)
+    ratio = np.divide(wanted, claimed, out=np.ones_like(claimed), where=is_near)
+    tilted = others * ratio ** (others / np.maximum(largest, 1))
+    scale = ratio * claimed / np.maximum(tilted.sum(axis=-1, keepdims=True), 1e-9)
+    masses: np.ndarray = 1 + tilted * scale
+    return masses
 
 
 def mean_of_all(values: np.ndarray, one_in: np.ndarray) -> Estimate:
@@ -48,7 +69,7 @@ def tail_of_all(values: np.ndarray, one_in: np.ndarray) -> Estimate:
     order = np.argsort(-values, axis=-1)
     ordered, each = (np.take_along_axis(part, order, -1) for part in (values, masses))
     filled = each.cumsum(axis=-1)
-    size = np.ceil(filled[..., -1:] / TAIL_ONE_IN)
+    size = _tail_size(masses)
 
     plain = _first(size, each)
     doubt = np.sqrt((plain * (each - 1)).sum(axis=-1, keepdims=True))
@@ -73,10 +94,15 @@ def tails_of_halves(values: np.ndarray, one_in: np.ndarray) -> np.ndarray:
     is_sampled, order = one_in > 1, np.argsort(-values, axis=-1)
     is_odd = is_sampled.cumsum(axis=-1) % 2 == 1
     masses = np.where(is_sampled, 2.0 * one_in * np.array([is_odd, ~is_odd]), 1)
-    size = np.ceil(one_in.sum(axis=-1, keepdims=True) / TAIL_ONE_IN)
+    size = _tail_size(one_in)
     shares = _first(size, np.take_along_axis(masses, order[None], -1)) / size
     tails: np.ndarray = (shares * np.take_along_axis(values, order, -1)).sum(axis=-1)
     return tails
+
+
+def _tail_size(one_in: np.ndarray) -> np.ndarray:
+    size: np.ndarray = np.ceil(one_in.sum(axis=-1, keepdims=True).round() / TAIL_ONE_IN)
+    return size
 
 
 def _first(count: np.ndarray, masses: np.ndarray) -> np.ndarray:

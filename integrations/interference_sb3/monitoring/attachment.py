@@ -54,9 +54,15 @@ class Attachment:
         return not self.watch.is_closed and self._call.is_current
 
     def on_rollout_end(self) -> None:
-        learner = self._learner  # DQN ends a rollout at each update, and mostly needs nothing.
-        if learner.follows_rollouts or learner.optimizer is not self._optimizer:
-            self.watch.guard(self._on_rollout_end)
+        try:  # DQN ends a rollout at each update, and mostly needs nothing.
+            is_calm = (
+                not self._learner.follows_rollouts and self._learner.optimizer is self._optimizer
+            )
+        except Exception as error:
+            self.watch.fail(error)
+        else:
+            if not is_calm:
+                self.watch.guard(self._on_rollout_end)
 
     def close(self, has_ended: bool = False, is_piece: bool = False) -> None:
         """`has_ended` if training ends just now, and not some time ago with an exception."""
@@ -71,7 +77,7 @@ class Attachment:
         self._hook(learner_for(model))
         self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
         self._feed.start()
-        watch.bring_news = self._bring_news
+        watch.bring_news, watch.bring_steps = self._bring_news, self._feed.hand_over
         watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
         if is_first:

@@ -44,7 +44,7 @@ class InterferenceCallback(BaseCallback):
     :param blocks: "head" (trunk and head), "layers", or a mapping from block name to module names.
     :param eval_set: measure on all of these transitions, or a saved file of them, and not the past.
     :param window: timesteps for each point of the curves; by default 2,000, less in a run of
-        under 20,000, and more in one of over two million or where few updates are measured.
+        under 20,000, and more in one of over two million or where the budget is tight.
     :param name: the prefix of tags and files.
     :param seed: of the monitor's own random numbers. Training's are never touched.
     :param companions: also track Q's bound, policy churn, dormant units and the features' rank.

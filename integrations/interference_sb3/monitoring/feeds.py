@@ -35,6 +35,9 @@ class Feed:
     def catch_up(self) -> None:
         """Bring the transitions that are complete."""
 
+    def hand_over(self) -> None:
+        """Bring those that are held here. Unlike `catch_up`, this is safe at any time."""
+
     def finish(self) -> None:
         self.catch_up()
         self._report_time()
@@ -59,11 +62,12 @@ class RolloutFeed(Feed):
         super().__init__(model, watch)
         self._reader = (SequenceReader if is_recurrent(model) else StepReader)(model)
         self._steps: list[tuple[Any, ...]] = []
-        self._most, self._steps_to_look = 1, 1
+        self._most, self._steps_to_look, self._timestep = 1, 1, 0
 
     def on_step(self, loop: dict[str, Any]) -> int:
         if self._watch.is_measuring:
             self._steps.append(self._reader.read(loop))
+            self._timestep = self._model.num_timesteps
         self._steps_to_look -= 1
         if not self._steps_to_look:
             if len(self._steps) >= self._most:
@@ -74,10 +78,13 @@ class RolloutFeed(Feed):
         return 1
 
     def catch_up(self) -> None:
+        self.hand_over()
+
+    def hand_over(self) -> None:
         steps, self._steps = self._steps, []
         if steps:
             fields = [map_observations(_join, *field) for field in zip(*steps, strict=True)]
-            self._watch.observe(*fields, timestep=self._model.num_timesteps)
+            self._watch.observe(*fields, timestep=self._timestep)
             if self._most == 1:
                 step_bytes = Transitions(*fields).nbytes / len(steps)
                 self._most = max(2, min(_MOST_STEPS, int(_BYTES_AT_ONCE / step_bytes)))
