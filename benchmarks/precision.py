@@ -150,6 +150,8 @@ def _points(history: History, whole: History) -> np.ndarray:
 def _mean_over_iterations(history: History) -> float:
     table = history.iterations
     known = ~np.isnan(table["interference"])
+    if table["measured"][-1] < 5 and len(known) > 1:  # Training ended just after a sync.
+        known[-1] = False
     updates = table["iterations"][known]
     return float(updates @ table["interference"][known] / updates.sum()) if known.any() else np.nan
 

@@ -97,8 +97,8 @@ WORKLOADS = {
     "td3": Workload(TD3, "Pendulum-v1", 2_400, gain=1.35),
     "ppo": Workload(PPO, "CartPole-v1", 63_488),
     "a2c": Workload(A2C, "CartPole-v1", 54_000),
-    # No rule or constant was chosen on these.
     "quantile": Workload(QRDQN, "Acrobot-v1", 7_500, {"target_update_interval": 500}, gain=1.45),
+    # No rule or constant was chosen on these.
     "pixels": Workload(PPO, "Catch", 64_512, PIXELS, n_envs=8),
     "normalised": Workload(PPO, "Pendulum-v1", 98_304, n_envs=4, normalised=True),
 }

@@ -41,7 +41,9 @@ def test_values_that_are_not_finite(factor, tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "part"), [(DQN, "q_net"), (SAC, "critic"), (SAC, "actor"), (PPO, "action_net")]
 )
-def test_nan_weights_are_reported_though_no_measured_update_had_them(algorithm, part, tmp_path, caplog):
+def test_nan_weights_are_reported_though_no_measured_update_had_them(
+    algorithm, part, tmp_path, caplog
+):
     def die(model):
         next(getattr(model.policy, part).parameters()).data.fill_(np.nan)
         raise KeyboardInterrupt

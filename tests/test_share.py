@@ -209,6 +209,13 @@ def test_a_joined_row_counts_for_all_its_iterations():
     assert share.interference == pytest.approx(whole.interference, rel=0.02)
 
 
+def test_an_iteration_that_has_barely_begun_does_not_count_like_a_whole_one():
+    harm = np.append(np.ones(1_000), [90.0] * 3)
+    summary = summarise(history_of(harm, 1))
+    assert (summary.mean_interference, summary.interference) == pytest.approx((1, 1))
+    assert summary.worst[0] == 90
+
+
 def test_thinly_sampled_iterations_are_joined_and_whole_ones_are_not():
     harm = np.random.default_rng(0).exponential(size=40_400)
     table = history_of(harm, 50, whole=600).iterations

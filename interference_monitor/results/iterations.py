@@ -13,6 +13,8 @@ from interference_monitor.sampling.statistics import (
     tails_of_halves,
 )
 
+_LEAST_OF_AN_ITERATION = 0.1
+
 
 class _Rows(NamedTuple):
     """Iterations, or groups of them, as spans of the packed updates."""
@@ -47,7 +49,8 @@ def across_iterations(packed: np.ndarray, labels: np.ndarray) -> tuple[float | N
     The worst of noisy estimates are partly noise. So each is first drawn towards their mean, until
     their spread is the part that two halves of the sample agree on.
     """
-    rows = _rows(packed, labels)
+    end = _without_stub(packed, labels)
+    rows = _rows(packed[:end], labels[:end])
     known = ~np.isnan(rows.tails)
     if not known.any():
         has_mean = ~np.isnan(rows.means)
@@ -62,6 +65,20 @@ def across_iterations(packed: np.ndarray, labels: np.ndarray) -> tuple[float | N
         centre = _mean(tails[noisy], counts[noisy])
         tails = np.where(noisy, centre + np.sqrt(reliability) * (tails - centre), tails)
     return tail_mean(np.repeat(tails, counts)), _mean(rows.means[known], counts)
+
+
+def _without_stub(packed: np.ndarray, labels: np.ndarray) -> int:
+    """Where a last iteration begins that has barely started, and else the end.
+
+    A run often ends just after a sync, and those few updates must not count like a whole iteration.
+    """
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    if len(starts) < 2:
+        return len(packed)
+    numbers, last = packed["update"], int(starts[-1])
+    usual = (numbers[last] - numbers[0]) / (len(starts) - 1)
+    is_stub = numbers[-1] - numbers[last] + packed["one_in"][last] < _LEAST_OF_AN_ITERATION * usual
+    return last if is_stub else len(packed)
 
 
 def _mean(values: np.ndarray, counts: np.ndarray) -> float:

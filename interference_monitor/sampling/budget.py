@@ -24,6 +24,7 @@ _SHORT_RUN_BUDGET = 700_000
 _LEAST_FOR_MEASURING = 0.25 * _BUDGET
 # Findings wait for a window's end, so one is widened only twofold, or up to this many steps.
 _WIDEST = 4_000
+_GOOD_QUEUE = 12
 _SMALL_TRANSITION_BYTES, _MAX_PROBE_BYTES = 8_000, 30_000_000
 _MAX_QUEUE, _MAX_QUEUE_BYTES, _MAX_QUEUE_VALUES = 512, 84_000_000, 1_000_000
 _MAX_CANDIDATES, _MAX_CANDIDATES_EACH, _UPDATES_PER_CANDIDATE = 4_096, 12, 3
@@ -142,7 +143,8 @@ def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
     start = Costs.START + Costs.NEW_BYTE * _new_bytes(settings, sizes, pace)
     spare = max(_BUDGET * training, _SHORT_RUN_BUDGET / pace.run) - watching - start / pace.run
     spare = max(spare, _LEAST_FOR_MEASURING * training)
-    widths = math.ceil(2 * window / (spare * pace.window))
+    # Updates that are measured together share the scoring, so a short queue wastes time too.
+    widths = math.ceil((window + max(window, _GOOD_QUEUE * each)) / (spare * pace.window))
     widths = 1 if settings.window else min(widths, max(2, _WIDEST // pace.width))
     for_updates = max(spare - window / (widths * pace.window), spare / 2)
     return Plan(min(1, for_updates / each), widths)

@@ -1,11 +1,14 @@
 """What all SB3 learners share."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
-from interference_monitor import Learner, Normaliser, StepHooks, Steppable, Watch
+from interference_monitor import Learner, Normaliser, StepHooks, Steppable, Watch, Workload
 from interference_sb3 import internals
 from interference_sb3.monitoring.normalisation import NormalisationTracker
+
+_PAIRS_IN_A_STEP = 100_000
 
 
 class ModelLearner(Learner):
@@ -55,6 +58,11 @@ class ModelLearner(Learner):
 
     def on_rollout_end(self) -> None:
         """Called before the updates that follow a rollout."""
+
+
+def with_quantile_loss(workload: Workload, pairs: int) -> Workload:
+    """The loss over so many `pairs` of quantiles can cost far more than the network."""
+    return replace(workload, optimizers=workload.optimizers + pairs / _PAIRS_IN_A_STEP)
 
 
 def env_steps_per_update(model: Any) -> float:

@@ -9,7 +9,11 @@ from torch import nn
 
 from interference_monitor import Batch, Outputs, Randomness, StepHooks, Steppable, Watch, Workload
 from interference_sb3.monitoring.learners.actions import randomness_of
-from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
+from interference_sb3.monitoring.learners.base import (
+    ModelLearner,
+    env_steps_per_update,
+    with_quantile_loss,
+)
 
 _LEAST_ENTROPY = -3.0
 
@@ -130,6 +134,11 @@ class TQCLearner(SACLearner):
         "r + gamma * (mean of the kept target quantiles - alpha * log pi(a'|s')) - Q(s, a), "
         "with Q the mean of the quantiles"
     )
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        pairs = model.batch_size * model.critic.quantiles_total**2
+        self.workload = with_quantile_loss(self.workload, pairs)
 
     def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         return outputs.mean(dim=3)

@@ -7,7 +7,11 @@ import torch
 from interference_monitor import Batch, Outputs, QLearner, Steppable, Workload, map_observations
 from interference_monitor.learning import Joint, OnlineAware
 from interference_sb3 import internals
-from interference_sb3.monitoring.learners.base import ModelLearner, env_steps_per_update
+from interference_sb3.monitoring.learners.base import (
+    ModelLearner,
+    env_steps_per_update,
+    with_quantile_loss,
+)
 
 
 class DQNLearner(ModelLearner):
@@ -42,6 +46,7 @@ class QRDQNLearner(DQNLearner):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.description += ", with Q the mean of the quantiles"
+        self.workload = with_quantile_loss(self.workload, model.batch_size * model.n_quantiles**2)
 
     def values(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         return super().values(outputs.mean(dim=2), batch)
