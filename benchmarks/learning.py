@@ -1,6 +1,5 @@
-"""Whether each policy learns with its defaults, and the sweep that chose them."""
+"""Whether each policy learns with its defaults under FQI, and the sweep that chose them."""
 
-from itertools import product
 from typing import Any
 
 from benchmarks import tables
@@ -23,7 +22,7 @@ def sweep(_workloads: list[str], scale: float) -> None:
 
 
 def check_defaults(_workloads: list[str], scale: float) -> None:
-    choices = [(algorithm, policy, {}) for policy, algorithm in product(POLICIES, (FQI, API))]
+    choices = [(FQI, policy, {}) for policy in POLICIES]
     _table("Defaults", choices, seed=0, scale=scale)
 
 
@@ -40,6 +39,9 @@ def _table(title: str, choices: list[tuple[Any, str, Any]], seed: int, scale: fl
 def _learn(case: tuple[Any, ...]) -> str:
     algorithm, policy, options, task, seed, steps = case
     callback = ForgettingCallback(task)
-    algorithm(policy, task, policy_kwargs=options, seed=seed).learn(steps, callback=callback)
+    form = {"paper": True} if algorithm is API else {}
+    algorithm(policy, task, policy_kwargs=options, seed=seed, **form).learn(
+        steps, callback=callback
+    )
     returns = callback.history.since(0).evaluations["return"]
     return f"{returns.max():.0f}, {returns[len(returns) * 3 // 4 :].mean():.0f}"

@@ -1,4 +1,4 @@
-"""Train API with two policies on one task, and plot return, interference and forgetting."""
+"""Plot return, interference and forgetting of the paper's API with two policies on one task."""
 
 import argparse
 from pathlib import Path
@@ -19,7 +19,7 @@ returns, interference, forgetting = figure.subplots(1, 3, sharex=True)
 for policy in arguments.policies:
     monitor = InterferenceCallback()
     greedy = ForgettingCallback(arguments.task, eval_freq=max(200, arguments.steps // 24))
-    model = API(policy, arguments.task, tensorboard_log=str(arguments.logs), seed=0)
+    model = API(policy, arguments.task, paper=True, tensorboard_log=str(arguments.logs), seed=0)
     model.learn(arguments.steps, callback=[monitor, greedy], tb_log_name=policy)
     print(f"{policy}: forgetting {greedy.forgetting}", monitor.summary(), sep="\n")
 
