@@ -25,7 +25,7 @@ def run(names: list[str], scale: float) -> None:
             "bare": Entrant(workload.model),
             "default": Entrant(workload.model, InterferenceCallback),
         }
-        for threads in (1, 2):
+        for threads in (1, 2) if workload.device == "cpu" else (1,):
             steps = round(workload.steps * scale * (workload.gain if threads > 1 else 1))
             bare, default = race(entrants, steps, TURNS, threads).values()
             added = f"{default.over(bare) - 1:+.1%}", f"{default.overhead:.1%}"

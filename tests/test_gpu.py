@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 
 from environments import Noise
@@ -57,6 +58,19 @@ def test_monitoring_changes_nothing(algorithm, kind, options):
         states.append((fingerprint(model), torch.cuda.get_rng_state().tolist()))
     assert states[0] == states[1]
     assert np.isfinite(monitor.history.updates["accuracy_change"]).all()
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO, SAC, RecurrentPPO])
+def test_a_share_of_updates_follows_the_steps_and_changes_nothing(algorithm):
+    monitor, states = InterferenceCallback(measure_every=4, probe_size=16), []
+    options = {"policy": "MlpLstmPolicy"} if algorithm is RecurrentPPO else {}
+    for callbacks in ([], [monitor]):
+        model = small(algorithm, Noise(continuous=algorithm is SAC), device="cuda", **options)
+        states.append(fingerprint(model.learn(240, callbacks)))
+    assert states[0] == states[1]
+    updates = monitor.history.updates
+    assert np.isfinite(updates["accuracy_change"]).all()
+    assert len(set(updates["one_in"][4:])) > 1
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
