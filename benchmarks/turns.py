@@ -43,7 +43,7 @@ class Result:
     monitor_seconds: float = 0.0
     """As the monitor counts them."""
 
-    def over(self, baseline: "Result") -> float:
+    def over(self, baseline: Result) -> float:
         return sum(self.turns) / sum(baseline.turns[: len(self.turns)])
 
     @property

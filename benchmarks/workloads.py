@@ -42,7 +42,7 @@ class Workload:
             policy, env, seed=seed, device=self.device, **self.settings | overrides
         )
 
-    def on(self, env: str) -> "Workload":
+    def on(self, env: str) -> Workload:
         return replace(self, env=env)
 
 

@@ -1,12 +1,12 @@
 """One way to see, change or stop the calls that a network makes into torch."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-Function: TypeAlias = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 class Intercept(TorchFunctionMode):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # Reading a record does not wait for torch.
 TAIL_ONE_IN = 10
 
 
-def accuracy_change(before: "torch.Tensor", after: "torch.Tensor") -> "torch.Tensor":
+def accuracy_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     """The rise in the square of each TD error, in float64.
 
     The factored form keeps the sign right when the change is tiny beside the error.

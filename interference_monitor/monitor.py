@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
@@ -52,7 +52,7 @@ class InterferenceMonitor:
             weakref.finalize(self, watch.close)
 
     @classmethod
-    def paper(cls, learner: Learner, **overrides: Any) -> "InterferenceMonitor":
+    def paper(cls, learner: Learner, **overrides: Any) -> Self:
         """The paper's recipe: a reservoir of 1,000, all of it, at every update."""
         return cls(learner, **paper_recipe(overrides))
 
@@ -75,7 +75,7 @@ class InterferenceMonitor:
         """Note the return of a finished episode. Optional; collapse is judged by these."""
         self._watch.guard(self._watch.add_return, float(episode_return))
 
-    def attach(self, optimizer: Optimizer) -> "InterferenceMonitor":
+    def attach(self, optimizer: Optimizer) -> Self:
         """Take every step of `optimizer` as an update, until `close`. Returns the monitor."""
         self._check_open("Already attached. For several optimizers use `monitor.update()`.")
         self._hooks = StepHooks(optimizer, self._begin_update, self._watch.end_update)

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from interference_monitor.transitions import Transitions
 
-BlockSpec: TypeAlias = str | Mapping[str, str | Sequence[str]]
+type BlockSpec = str | Mapping[str, str | Sequence[str]]
 
 PAPER_SIZE = 1_000
 MAX_SIZE = 10_000_000

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from torch import nn
 
 from interference_monitor.transitions import Transitions, map_observations
 
-Inputs: TypeAlias = torch.Tensor | dict[str, torch.Tensor]
-Outputs: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...]
-Normaliser: TypeAlias = Callable[[Transitions], Transitions]
+type Inputs = torch.Tensor | dict[str, torch.Tensor]
+type Outputs = torch.Tensor | tuple[torch.Tensor, ...]
+type Normaliser = Callable[[Transitions], Transitions]
 
 
 def join_outputs(outputs: Outputs) -> torch.Tensor:
@@ -32,7 +32,7 @@ class Batch:
     next_observations: Inputs
 
     @staticmethod
-    def of(rows: Transitions, gamma: float, like: torch.Tensor) -> "Batch":
+    def of(rows: Transitions, gamma: float, like: torch.Tensor) -> Batch:
         """Copy `rows` to the device of `like`, and their floats to its type."""
 
         def tensor(array: np.ndarray) -> torch.Tensor:

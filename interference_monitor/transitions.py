@@ -4,11 +4,11 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+type Observations = np.ndarray | dict[str, np.ndarray]
 
 FILE_VERSION = 1
 _KEY_SEPARATOR = "/"
@@ -47,7 +47,7 @@ class Transitions:
     def __len__(self) -> int:
         return len(self.rewards)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Transitions":
+    def __getitem__(self, rows: slice | np.ndarray) -> Transitions:
         return self.map(lambda column: column[rows])
 
     def __repr__(self) -> str:
@@ -74,7 +74,7 @@ class Transitions:
         return columns
 
     @staticmethod
-    def from_columns(columns: Mapping[str, np.ndarray]) -> "Transitions":
+    def from_columns(columns: Mapping[str, np.ndarray]) -> Transitions:
         """The inverse of `columns`."""
         fields: dict[str, Any] = {}
         for column_name, column in columns.items():
@@ -85,18 +85,18 @@ class Transitions:
                 fields[name] = column
         return Transitions(**fields)
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Transitions":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Transitions:
         """Apply `function` to every array."""
         return Transitions.from_columns(
             {name: function(part) for name, part in self.columns().items()}
         )
 
-    def replace(self, **fields: Any) -> "Transitions":
+    def replace(self, **fields: Any) -> Transitions:
         """The same rows with some fields exchanged."""
         return Transitions(**{**vars(self), **fields})
 
     @staticmethod
-    def concatenate(batches: Sequence["Transitions"]) -> "Transitions":
+    def concatenate(batches: Sequence[Transitions]) -> Transitions:
         parts = [batch.columns() for batch in batches]
         return Transitions.from_columns(
             {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
@@ -113,7 +113,7 @@ class Transitions:
         unfinished.replace(path)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Transitions":
+    def load(path: str | os.PathLike[str]) -> Transitions:
         """Read what `save` wrote, or an `np.savez` archive with the constructor's names."""
         try:
             with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
@@ -22,11 +22,9 @@ from interference_monitor.sampling.reservoir import Fetch
 from interference_monitor.td import Learner
 from interference_monitor.transitions import Transitions
 
-Result = TypeVar("Result")
-
 _USUAL_TIMESTEPS_PER_UPDATE = 4
 
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
 
 class Watch:
@@ -72,7 +70,7 @@ class Watch:
         self._left_at = perf_counter()
         _watches.add(self)
 
-    def guard(
+    def guard[Result](
         self, action: Callable[..., Result], *args: Any, may_refuse: bool = False
     ) -> Result | None:
         """The one boundary. It counts our time, and a failure inside ends only the measuring.

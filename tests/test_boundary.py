@@ -110,6 +110,16 @@ def test_steps_that_were_held_back_survive_a_crash():
     assert len(callback.transitions) == 90
 
 
+def test_a_subclass_whose_annotations_cannot_be_evaluated():
+    class Typed(DQN):
+        def __init__(self, *args, extra: OnlyForTheTypeChecker = None, **kwargs):  # noqa: F821
+            super().__init__(*args, **kwargs)
+
+    callback = InterferenceCallback()
+    small(Typed).learn(40, callback=callback)
+    assert callback.history.info.setup["algorithm"] == "Typed"
+
+
 def test_a_record_that_cannot_be_begun(tmp_path):
     model, callback = small(), InterferenceCallback()
     model.set_logger(configure(str(tmp_path / "run"), ["stdout"]))

@@ -76,27 +76,6 @@ def test_atari_frames_are_stacked_and_stored_without_loss(play):
     )
 
 
-def test_a_minari_that_cannot_avoid_jpeg_records_only_vectors(play, monkeypatch, capsys):
-    create = minari.create_dataset_from_buffers
-
-    def as_in_minari_05(name, buffer, algorithm_name, observation_space, action_space):
-        return create(
-            name,
-            buffer,
-            None,
-            None,
-            algorithm_name,
-            observation_space=observation_space,
-            action_space=action_space,
-        )
-
-    monkeypatch.setattr(minari, "create_dataset_from_buffers", as_in_minari_05)
-    assert play(["+left", ""], "CartPole-v1", "pole-v0").total_steps == 2
-    with pytest.raises(SystemExit, match="1"):
-        play(["+d"], "ALE/Pong-v5", "pong-v0")
-    assert "needs Minari 0.6" in capsys.readouterr().err
-
-
 def test_stacked_vectors_are_those_of_vecframestack(play):
     (episode,) = play(["+left", ""], "CartPole-v1", "pole-v0", "--stack", "3")
     env = VecFrameStack(make_vec_env("CartPole-v1", seed=0), 3)

@@ -25,9 +25,6 @@ from runs import changed, small, weights
 ARCHIVE = Path(__file__).parent / "released" / "0.2.0.tar.xz"
 RUNS = ["resumed", "sampled", "diverged", "ppo"]
 
-# Python 3.12 warns of tar files that nobody has vouched for.
-pytestmark = pytest.mark.filterwarnings("ignore:Python 3.14 will")
-
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):

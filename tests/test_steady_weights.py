@@ -114,7 +114,6 @@ def test_a_stock_checkpoint_is_refused_with_the_way_to_load_it(name):
         reloaded(normalised, type(stock))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @every_class
 def test_the_averaged_policy_exports(name):
     model = with_a_long_average(name)
@@ -129,7 +128,7 @@ def test_the_averaged_policy_exports(name):
             return self.policy._predict(observations, deterministic=True)
 
     inputs = torch.as_tensor(OBSERVATIONS)
-    traced = torch.jit.trace(Greedy(), inputs[:2], check_trace=False)
+    traced = torch.export.export(Greedy(), (inputs.flip(0),)).module()
     torch.testing.assert_close(traced(inputs), policy._predict(inputs, deterministic=True))
 
 

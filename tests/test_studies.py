@@ -317,8 +317,12 @@ def test_the_default_trial_scores_what_a_plain_run_measures(study):
     expected = {"return": returns[5:].mean(), "interference": max(tails)}
     expected["forgetting"] = max(returns[:k].max() - returns[k] for k in range(5, 9))
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
-    assert row["default/squared_td_error"] not in ("", row["squared_td_error"])
+    # The past is so short that both recipes measure all of it.
+    assert float(row["default/squared_td_error"]) == pytest.approx(
+        float(row["squared_td_error"]), rel=0.2
+    )
     assert read_record(next(study.out.glob("runs/*/seed-3"))).info.updates == 700
+    assert read_record(next(study.out.glob("runs/*/seed-3")), "default").info.updates == 700
     assert "Greedy return" in (study.out / "report.html").read_text(encoding="utf-8")
 
 

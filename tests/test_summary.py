@@ -82,7 +82,7 @@ def test_bad_data_is_named_with_its_step_before_what_it_causes(algorithm, field,
     model = small(algorithm, Spoiled(spoil, gymnasium.make("Acrobot-v1")), tensorboard_log=tmp_path)
     try:
         model.learn(200, callback=callback)
-    except (ValueError, RuntimeError):  # PPO cannot draw an action from NaN.
+    except ValueError, RuntimeError:  # PPO cannot draw an action from NaN.
         callback.close()
     for summary in (callback.summary(), summarise(read_record(next(tmp_path.iterdir())))):
         cause, *others = summary.findings

@@ -34,7 +34,7 @@ class Setup:
     steady: bool = False
     frozen: bool = False
     """The first layer is not trained."""
-    earlier: "Setup | None" = None
+    earlier: Setup | None = None
     """The run starts from this one's final weights, or, if `loaded`, from its checkpoint."""
     loaded: bool = False
 
@@ -42,7 +42,7 @@ class Setup:
     def held_out(self) -> bool:
         return self.task in HELD_OUT
 
-    def but(self, fault: str | None = None, **changes: Any) -> "Setup":
+    def but(self, fault: str | None = None, **changes: Any) -> Setup:
         own = {name: changes.pop(name) for name in list(changes) if name in vars(self)}
         return replace(self, fault=fault, settings=self.settings | changes, **own)
 

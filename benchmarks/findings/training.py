@@ -40,7 +40,7 @@ def _train(setup: Setup, seed: int, folder: Path, change: str) -> list[float]:
     monitor = InterferenceCallback()
     try:
         model.learn(**arguments, callback=[judge] if change else [judge, monitor])
-    except (ValueError, RuntimeError):  # A policy that holds NaN ends its run itself.
+    except ValueError, RuntimeError:  # A policy that holds NaN ends its run itself.
         if all(weights.isfinite().all() for weights in model.policy.parameters()) and not setup.gap:
             raise
         monitor.close()

@@ -132,7 +132,7 @@ def _scores(fitted: Moments, tested: Moments, columns: slice) -> np.ndarray:
 def _aucs(scores: np.ndarray, falls: np.ndarray, runs: np.ndarray) -> tuple[float, float]:
     """Over all pairs of a moment before a fall and another one, and over those within a run."""
 
-    def wins_and_pairs(rows: "np.ndarray | slice") -> tuple[float, int]:
+    def wins_and_pairs(rows: np.ndarray | slice) -> tuple[float, int]:
         ranks, count = rankdata(scores[rows]), falls[rows].sum()
         return ranks[falls[rows]].sum() - count * (count + 1) / 2, count * (len(ranks) - count)
 

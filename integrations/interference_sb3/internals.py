@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 import weakref
+from annotationlib import Format
 from collections.abc import Callable, Hashable
 from itertools import takewhile
 from typing import Any
@@ -83,7 +84,9 @@ def describe_setup(model: Any) -> dict[str, str]:
     setup |= {"normalised": model.get_vec_normalize_env() is not None, **model.policy_kwargs}
     setup |= _normalisable(model.observation_space)
     for cls in type(model).__mro__:
-        for name in inspect.signature(cls.__init__).parameters:  # type: ignore[misc]
+        # A subclass's annotations may name types that exist only for the type checker.
+        signature = inspect.signature(cls.__init__, annotation_format=Format.FORWARDREF)  # type: ignore[misc]
+        for name in signature.parameters:
             if name not in _NOT_SETUP and vars(model).get(name) is not None:
                 setup[name] = vars(model)[name]
     return {name: _described(value) for name, value in setup.items()}

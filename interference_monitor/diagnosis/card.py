@@ -30,19 +30,19 @@ pre.im-change { white-space: pre-wrap; overflow-wrap: anywhere; margin: .2em 0 !
 _WIDTH, _HEIGHT, _EDGE = 160, 36, 2
 
 
-def notebook(summary: "Summary") -> str:
+def notebook(summary: Summary) -> str:
     head = [status(summary), tag("b", prose(summary.verdict)), return_curve(summary)]
     return tag(
         "div", [tag("style", Markup(STYLE)), tag("div", head, 'class="im-head"'), rows(summary)]
     )
 
 
-def status(summary: "Summary") -> Markup:
+def status(summary: Summary) -> Markup:
     colour = COLOURS[summary.status]
     return tag("span", summary.status, f'class="im-status" style="background:{colour}"')
 
 
-def rows(summary: "Summary") -> Markup:
+def rows(summary: Summary) -> Markup:
     """The lines of the printed summary."""
     pairs = (
         [tag("dt", label), tag("dd", change(text) if label == "Change" else prose(text))]
@@ -55,7 +55,7 @@ def change(code: str) -> Markup:
     return tag("pre", code, 'class="im-change"')
 
 
-def return_curve(summary: "Summary") -> Markup:
+def return_curve(summary: Summary) -> Markup:
     """Its scale includes 0, so that noise stays small. Dashed lines are where findings begin."""
     if (returns := summary.returns) is None:
         return Markup()

@@ -4,7 +4,7 @@ The limits on settings lie well outside the ranges that RL Zoo uses on any task.
 """
 
 from collections.abc import Collection
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 from interference_monitor.diagnosis import changes
@@ -22,7 +22,7 @@ FEW_SYNCS, SHORT_LAG = 10, 10
 _USUAL_RATE = {"clip_range": 3e-4, "gae_lambda": 7e-4, "exploration_fraction": 5e-4}
 
 
-class Cause(str, Enum):
+class Cause(StrEnum):
     BAD_DATA = "bad data"
     BAD_SCALE = "bad scale"
     STARTED_OVER = "started over"

@@ -24,7 +24,7 @@ class Change:
     learn: dict[str, str] = field(default_factory=dict)
     """Arguments of `learn`."""
 
-    def __or__(self, other: "Change") -> "Change":
+    def __or__(self, other: Change) -> Change:
         """Both. Where they differ on an argument, this one holds."""
         return Change(
             self.maker,

@@ -40,7 +40,7 @@ class Stretches(NamedTuple):
     error: np.ndarray
     spread: np.ndarray
 
-    def at(self, index: "np.ndarray | slice | int") -> "Stretches":
+    def at(self, index: np.ndarray | slice | int) -> Stretches:
         return Stretches(*[column[index] for column in self])
 
 
@@ -74,7 +74,7 @@ class Course:
     """In a point. Of many environments, the first to finish are not a fair sample."""
 
     @staticmethod
-    def of_training(history: History, windows: Table) -> "Course":
+    def of_training(history: History, windows: Table) -> Course:
         table = history.episodes
         steps = table["timestep"]
         if not len(steps):  # An older record has only the windows' means.
@@ -90,7 +90,7 @@ class Course:
         return Course("training", steps, counts, means, deviations, was_pretrained, least)
 
     @staticmethod
-    def of_evaluations(history: History, greedy: History) -> "Course":
+    def of_evaluations(history: History, greedy: History) -> Course:
         table = latest_branch(greedy.evaluations)
         steps, means = known(table, "return")
         errors = table["stderr/return"][np.isfinite(table["return"])]

@@ -20,7 +20,7 @@ class Returns:
     values: np.ndarray
 
     @staticmethod
-    def of(windows: Table, greedy: Table | None) -> "Returns | None":
+    def of(windows: Table, greedy: Table | None) -> Returns | None:
         """Greedy ones, unless they are few and training has more. None if there are none."""
         training = Returns("training", *known(latest_branch(windows), "return"))
         evaluated = Returns("greedy", *known(latest_branch(greedy or windows), "return"))

@@ -91,8 +91,8 @@ class Group:
 
 
 def plot(
-    history: History, greedy: History | None = None, figure: "Figure | SubFigure | None" = None
-) -> "Figure":
+    history: History, greedy: History | None = None, figure: Figure | SubFigure | None = None
+) -> Figure:
     """Draw a run's return, interference, Q with its bounds, and layers, with the findings marked.
 
     It needs the `report` extra.

@@ -101,7 +101,7 @@ class ActorSignals:
         return self.replica.state.clone()
 
     def _actions(
-        self, state: torch.Tensor, batches: Batches, seen: "_HeadInputs | None" = None
+        self, state: torch.Tensor, batches: Batches, seen: _HeadInputs | None = None
     ) -> torch.Tensor | None:
         """Shape (rows, parts of an action)."""
         self.replica.state.copy_(state)

@@ -77,7 +77,7 @@ class Measurements:
         """How many updates the measured ones stand for."""
         return sum(update.one_in for update in self.updates)
 
-    def select(self, kept: np.ndarray) -> "Measurements":
+    def select(self, kept: np.ndarray) -> Measurements:
         """Only the updates for which `kept` is true, with no worst update and no signals."""
         means = self.blocks[:, kept], self.squared_error[kept], self.value[kept]
         return Measurements(list(compress(self.updates, kept)), *means, None, {})

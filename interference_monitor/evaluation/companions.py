@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from interference_monitor.td import Batch, Learner, join_outputs
 from interference_monitor.transitions import Transitions
 
 # Parts of the probe, with weights that add up to 1 over all parts.
-Batches: TypeAlias = Sequence[tuple[Batch, torch.Tensor]]
+type Batches = Sequence[tuple[Batch, torch.Tensor]]
 
 DORMANT_BELOW = 0.025
 SRANK_SHARE = 0.99

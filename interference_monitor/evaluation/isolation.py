@@ -116,7 +116,7 @@ def _inspect(passes: list[Callable[[], object]], live: list[torch.Tensor]) -> bo
                 run()
     except Stop:
         raise ValueError(_SHARED) from None
-    except (ValueError, MemoryError, torch.OutOfMemoryError):
+    except ValueError, MemoryError, torch.OutOfMemoryError:
         raise
     except Exception as error:
         problem = "A copy of the network fails in evaluation mode on a real observation"
@@ -143,14 +143,6 @@ def _enter_full_precision(stack: ExitStack, device: torch.device) -> None:
     stack.enter_context(_SWITCHES)
     backends: Any = torch.backends
     cpu, gpu, on_cpu = backends.mkldnn, backends.cudnn, device.type == "cpu"
-    if not hasattr(backends, "fp32_precision"):  # Before torch 2.9, which forbids mixing the ways.
-        if (before := torch.get_float32_matmul_precision()) != "highest":
-            stack.callback(torch.set_float32_matmul_precision, before)
-            torch.set_float32_matmul_precision("highest")
-        if gpu.allow_tf32 and not on_cpu:
-            stack.callback(setattr, gpu, "allow_tf32", True)
-            gpu.allow_tf32 = False
-        return
     kinds = (cpu.matmul, cpu.conv, cpu.rnn) if on_cpu else (backends.cuda.matmul, gpu.conv, gpu.rnn)
     if all(kind.fp32_precision in ("ieee", "none") for kind in kinds):
         return

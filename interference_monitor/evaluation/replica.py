@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from inspect import isfunction
 from types import CellType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from torch import nn
 from interference_monitor.interception import Function, Intercept
 
 # A tensor is looked up by its place each time, because modules may rebind their buffers.
-Slot: TypeAlias = tuple[dict[str, Any], str]
+type Slot = tuple[dict[str, Any], str]
 
 _ALIGNMENT = 64
 

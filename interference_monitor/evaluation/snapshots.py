@@ -20,7 +20,7 @@ class States:
     _by_place: dict[int, list[torch.Tensor]] = field(default_factory=dict)
 
     @staticmethod
-    def allocate(replica: Replica, count: int) -> "States":
+    def allocate(replica: Replica, count: int) -> States:
         # NumPy asks for huge pages, which makes walking through them much cheaper.
         data = torch.from_numpy(np.zeros((count, replica.nbytes), np.uint8)).to(replica.device)
         return States(data, replica.views(data))

@@ -61,7 +61,7 @@ class _Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[torch.Tensor]
-    sources: list["_Call | None"]
+    sources: list[_Call | None]
 
 
 def trace(forward: Callable[[], Outputs], tensors: list[torch.Tensor]) -> Structure:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Container, Iterable
-from typing import Literal, Protocol, TypeAlias, get_args
+from typing import Literal, Protocol, get_args
 
 import torch
 
-GateMode: TypeAlias = Literal["unweighted", "weighted", "always"]
+type GateMode = Literal["unweighted", "weighted", "always"]
 
 _LARGE = 10_000  # Copying a gradient of more numbers costs more than three calls of its own.
 
@@ -49,8 +49,10 @@ class CosineGate:
         max_norm: float = math.inf,
         is_relative: bool = False,
     ) -> None:
-        if mode not in get_args(GateMode):
-            raise ValueError(f"The gate must be one of {get_args(GateMode)}, but is {mode!r}.")
+        if mode not in (modes := get_args(GateMode.__value__)):
+            raise ValueError(
+                f"The gate must be one of {modes}, but is {mode!r}."
+            )
         if not -1 <= threshold <= 1:
             raise ValueError(f"`threshold` is a cosine, from -1 to 1, but is {threshold!r}.")
         if not 0 <= smoothing < 1:

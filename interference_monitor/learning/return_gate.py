@@ -77,7 +77,7 @@ class ReturnGate:
         strength = self._strength(student, now - self._opened, max(end - self._opened, 1))
         self.strength = strength if strength >= NEGLIGIBLE else 0.0
 
-    def _strength(self, student: "Sample", passed: float, planned: float) -> float:
+    def _strength(self, student: Sample, passed: float, planned: float) -> float:
         adviser, lead = self.adviser, self._first_lead
         room = min(2 * (self._best_episode - adviser.mean) / lead, 1)
         waivable = max(adviser.mean - self._best_mean, room * lead / 2)
@@ -105,13 +105,13 @@ class Sample:
         self.count, self.mean = len(returns), float(sum(returns)) / len(returns)
         self._squares = math.dist(returns, [self.mean] * self.count) ** 2
 
-    def error(self, other: "Sample") -> float:
+    def error(self, other: Sample) -> float:
         """The standard error of the difference between the two means."""
         variance = (self._squares + other._squares) / (self.count + other.count - 2)
         # Equal returns may differ by rounding, and then have no spread to compare that with.
         return max(math.sqrt(variance * (1 / self.count + 1 / other.count)), 1e-6 * abs(self.mean))
 
-    def beats(self, other: "Sample") -> bool:
+    def beats(self, other: Sample) -> bool:
         """With about 2.5% of false alarms. False if a return is NaN."""
         quantile = 2 + 4 / (self.count + other.count - 2)
         return self.mean - other.mean > quantile * self.error(other)

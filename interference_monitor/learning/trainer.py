@@ -36,7 +36,7 @@ class Minibatch(NamedTuple):
     value_range: tuple[float, float] | None = None
     """The bootstrap's values are clipped to it."""
 
-    def part(self, indices: slice | torch.Tensor) -> "Minibatch":
+    def part(self, indices: slice | torch.Tensor) -> Minibatch:
         def cut(columns: Iterable[Any]) -> list[Any]:
             return [map_observations(itemgetter(indices), column) for column in columns]
 
@@ -44,7 +44,7 @@ class Minibatch(NamedTuple):
         bootstrap = None if self.bootstrap is None else Bootstrap(*cut(self.bootstrap))
         return Minibatch(observations, actions, returns, bootstrap, self.value_range)
 
-    def split(self, count: int) -> list["Minibatch"]:
+    def split(self, count: int) -> list[Minibatch]:
         """That many minibatches of equal size."""
 
         def cut(column: Any) -> Any:

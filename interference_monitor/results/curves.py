@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from interference_monitor.measures import pointwise_interference
 from interference_monitor.sampling.statistics import calibrated, mean_of_all, tail_of_all
 
 # For each curve, the relative and the absolute variances of its last points.
-RecentErrors: TypeAlias = dict[str, deque[tuple[float, float]]]
+type RecentErrors = dict[str, deque[tuple[float, float]]]
 
 STDERR = "stderr/"
 _POOLED_WINDOWS = 10

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from interference_monitor.results.rows import Rows
 if TYPE_CHECKING:  # Reading a record does not wait for torch.
     from interference_monitor.evaluation.changes import Measurements
 
-Table: TypeAlias = dict[str, np.ndarray]
+type Table = dict[str, np.ndarray]
 
 MIN_ITERATION = 20
 FIXED_ITERATION = 200
@@ -144,7 +144,7 @@ class History:
         columns = np.array(self._episodes).reshape(-1, len(Group._fields)).T
         return dict(zip(Group._fields, columns, strict=True))
 
-    def since(self, timestep: int) -> "History":
+    def since(self, timestep: int) -> History:
         """The updates, windows and evaluations after `timestep`, to summarise a run's late part."""
         packed = self.packed_updates()
         is_late = packed["timestep"] > timestep
@@ -202,7 +202,7 @@ def latest_branch(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: column[kept] for name, column in table.items()}
 
 
-def pack(measured: "Measurements") -> np.ndarray:
+def pack(measured: Measurements) -> np.ndarray:
     """Measurements in their stored form."""
     packed = np.empty(len(measured.updates), dtype=packed_type(len(measured.blocks)))
     packed["update"] = [update.number for update in measured.updates]

@@ -41,7 +41,7 @@ class RecordWriter:
             break
         self._append({"format": FORMAT, "version": VERSION}, info)
 
-    def write_window(self, window: "Window", info: RunInfo) -> None:
+    def write_window(self, window: Window, info: RunInfo) -> None:
         entry: dict[str, Any] = {"updates": base64.b64encode(window.packed).decode()}
         entry |= {"window": _to_json(window.columns), "worst": window.worst_in_words}
         entry |= {"episodes": window.episodes}

@@ -17,7 +17,7 @@ class _Columns(NamedTuple):
     whole: tuple[str, ...]
     """The names at which every row has an integer."""
 
-    def followed_by(self, rows: Sequence[Row]) -> "_Columns":
+    def followed_by(self, rows: Sequence[Row]) -> _Columns:
         names, length = tuple(dict.fromkeys(chain(self.names, *rows))), self.values.shape[1]
         values = np.empty((len(names), length + len(rows)))
         values[: len(self.names), :length] = self.values
@@ -53,7 +53,7 @@ class Rows:
         self._rows[len(self._rows) - is_replacing :] = [row]
         return is_replacing
 
-    def after(self, timestep: int) -> "Rows":
+    def after(self, timestep: int) -> Rows:
         return Rows(self._always, (row for row in self._rows if row["timestep"] > timestep))
 
     def table(self) -> dict[str, np.ndarray]:

@@ -46,7 +46,7 @@ FINDING = described(
 )
 
 # TensorBoard reads a tag's description from its first event, so later ones are spared the bytes.
-_introduced: "weakref.WeakKeyDictionary[SummaryWriter, set[str]]" = weakref.WeakKeyDictionary()
+_introduced: weakref.WeakKeyDictionary[SummaryWriter, set[str]] = weakref.WeakKeyDictionary()
 
 
 def write_points(writer: SummaryWriter, step: int, points: Iterable[Point]) -> None:

@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-Evaluation: TypeAlias = dict[str, float]
+type Evaluation = dict[str, float]
 
 
 class Trail:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from interference_monitor.results.episodes import Group, grouped
 from interference_monitor.results.history import History, pack
 from interference_monitor.sampling.statistics import ENOUGH_FOR_A_TAIL
 
-Axis: TypeAlias = Literal["timestep", "update"]
+type Axis = Literal["timestep", "update"]
 
 DEFAULT_WINDOW = 2_000
 

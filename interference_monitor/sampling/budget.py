@@ -19,19 +19,19 @@ MAX_GROWTH = 1.5
 
 _BUDGET = 0.038
 """The share of training's time that all of the monitor's work may take."""
-_SHORT_RUN_BUDGET = 700_000
+_SHORT_RUN_BUDGET = 250_000
 """A run of a few seconds may spend this many microseconds, or its curves would have no shape."""
 _LEAST_FOR_MEASURING = 0.25 * _BUDGET
 # Findings wait for a window's end, so one is widened only twofold, or up to this many steps.
 _WIDEST = 4_000
-_GOOD_QUEUE = 12
+_GOOD_QUEUE, _FEW_POINTS = 12, 8
 _SMALL_TRANSITION_BYTES, _MAX_PROBE_BYTES = 8_000, 30_000_000
 _MAX_QUEUE, _MAX_QUEUE_BYTES, _MAX_QUEUE_VALUES = 512, 84_000_000, 1_000_000
 _MAX_CANDIDATES, _MAX_CANDIDATES_EACH, _UPDATES_PER_CANDIDATE = 4_096, 12, 3
 
 
 class Costs:
-    """Rough times in microseconds on one CPU core, with what cold caches add."""
+    """Rough times in microseconds on one fast CPU core, with what cold caches add."""
 
     FLOP = 1 / 100_000
     WIDE_FLOP = 1 / 180_000
@@ -49,7 +49,7 @@ class Costs:
     QUEUE = 4_000
     WINDOW = 4_000
     # Once in a run.
-    START = 100_000
+    START = 80_000
     NEW_BYTE = 1 / 500
     # And counts: of calls that make a batch, of passes for the companions, of a tanh's FLOPs.
     CALLS_FOR_INPUTS = 5
@@ -131,7 +131,7 @@ def allowance(settings: Settings, pace: Pace) -> float:
     """A run's first updates are all measured, for as long as that takes no more microseconds."""
     if settings.measure_every != "auto":
         return 0
-    return _SHORT_RUN_BUDGET / (2 if pace.run == math.inf else 20)  # An open end may be near.
+    return _SHORT_RUN_BUDGET / (1 if pace.run == math.inf else 10)  # An open end may be near.
 
 
 def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
@@ -146,6 +146,8 @@ def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
     # Updates that are measured together share the scoring, so a short queue wastes time too.
     widths = math.ceil((window + max(window, _GOOD_QUEUE * each)) / (spare * pace.window))
     widths = 1 if settings.window else min(widths, max(2, _WIDEST // pace.width))
+    if _FEW_POINTS * window < _SHORT_RUN_BUDGET / 2:  # A short run still needs some points.
+        widths = round(min(widths, max(1, pace.run / pace.window / _FEW_POINTS)))
     for_updates = max(spare - window / (widths * pace.window), spare / 2)
     return Plan(min(1, for_updates / each), widths)
 

@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from interference_monitor.sampling.staging import StagedSteps
 from interference_monitor.transitions import Transitions
 
-Fetch: TypeAlias = Callable[[np.ndarray], Transitions]
+type Fetch = Callable[[np.ndarray], Transitions]
 
 DEFAULT_SIZE = 32_000
 DEFAULT_BYTES = 100_000_000

@@ -182,7 +182,7 @@ class ProbeSampler:
 def _by_action(transitions: Transitions, order: np.ndarray) -> np.ndarray:
     if (actions := transitions.discrete_actions) is None:
         return order
-    return order[np.argsort(actions.astype(np.int16)[order], kind="stable")]
+    return np.take(order, np.argsort(actions.astype(np.int16)[order], kind="stable"))
 
 
 def _gain_of_even_spacing(changes: np.ndarray, chances: np.ndarray) -> float:

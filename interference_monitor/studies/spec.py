@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import pkgutil
+from annotationlib import Format
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -195,7 +196,9 @@ def _seeds(given: Any) -> Sequence[int]:
 def _function(trial: str) -> Any:
     try:
         function = pkgutil.resolve_name(trial)
-        inspect.signature(function).bind_partial(seed=0, folder=None)
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind_partial(
+            seed=0, folder=None
+        )
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise ValueError(
             f'`trial` must be "module:function", for a function that takes `seed` and `folder`. '

@@ -71,7 +71,7 @@ def run_trial(trial: str, values: dict[str, Any], seed: int) -> tuple[Result, di
 
 def run_all(
     trial: str, runs: Sequence[tuple[Setting, int]], scheduler: str | None, workers: int | None
-) -> Generator[tuple[Setting, int, Result, dict[str, bytes]], None, None]:
+) -> Generator[tuple[Setting, int, Result, dict[str, bytes]]]:
     """Yields runs as they end. Earlier ones start first."""
     with _client(scheduler, min(workers or CPU_COUNT, len(runs))) as client:
         suspects = []

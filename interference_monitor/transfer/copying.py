@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from interference_monitor.settings import whole_number
 from interference_monitor.transfer.layers import Layer, keeps_statistics, layers_of
 
-Choice: TypeAlias = int | str | Sequence[str] | None
+type Choice = int | str | Sequence[str] | None
 
 
 class Route(NamedTuple):

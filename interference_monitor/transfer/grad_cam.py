@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from interference_monitor.transfer.actor import Actor, evaluating
 
-Form: TypeAlias = Literal["standard", "positive_weights"]
+type Form = Literal["standard", "positive_weights"]
 
 _NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d)
 
@@ -39,8 +39,8 @@ def grad_cam(
     :param size: the height and width to stretch to, by default those of `inputs`.
     :param normalise: scale each map so that its largest value is 1.
     """
-    if form not in get_args(Form):
-        raise ValueError(f"`form` must be one of {get_args(Form)}, but is {form!r}.")
+    if form not in get_args(Form.__value__):
+        raise ValueError(f"`form` must be one of {get_args(Form.__value__)}, but is {form!r}.")
     actor = network if isinstance(network, Actor) else Actor(network)
     inputs = actor.inputs(inputs) if isinstance(inputs, np.ndarray) else inputs
     with torch.inference_mode(False), torch.enable_grad(), evaluating(actor.network):

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -16,7 +16,7 @@ from interference_sb3.logger import LoggerOutputs
 
 PAPER_EPISODES = 40
 
-_histories: "weakref.WeakKeyDictionary[Any, dict[str, History]]" = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Any, dict[str, History]] = weakref.WeakKeyDictionary()
 
 
 def history_of(model: Any) -> History | None:
@@ -61,7 +61,7 @@ class ForgettingCallback(BaseCallback):
         self._has_failed = False
 
     @classmethod
-    def paper(cls, eval_env: Any, **overrides: Any) -> "ForgettingCallback":
+    def paper(cls, eval_env: Any, **overrides: Any) -> Self:
         """Each iteration: the discounted return of 40 episodes after a random first action."""
         recipe: dict[str, Any] = {"eval_freq": None, "n_eval_episodes": PAPER_EPISODES}
         recipe |= {"discounted": True, "random_first_action": True}

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -189,7 +190,10 @@ class GreedyRollouts:
 
 
 def takes_masks(model: Any) -> bool:
-    return "action_masks" in inspect.signature(model.predict).parameters
+    return (
+        "action_masks"
+        in inspect.signature(model.predict, annotation_format=Format.FORWARDREF).parameters
+    )
 
 
 def random_actions(space: Any, count: int, masks: np.ndarray | None) -> np.ndarray:

@@ -79,7 +79,7 @@ class _Run:
         self.checkpoints: list[Checkpoint] = []
         self._latest: _Behaviour | None = None
 
-    def add(self, evidence: Evidence, behaviour: "_Behaviour") -> None:
+    def add(self, evidence: Evidence, behaviour: _Behaviour) -> None:
         saved, summary = evidence.saved, judge(evidence, self.evidence)
         moved = behaviour.distance_from(self._latest) if self._latest else None
         place = saved.files.model, saved.algorithm, saved.timestep
@@ -95,7 +95,7 @@ class _Behaviour:
     model: Any
     transitions: Transitions | None
 
-    def distance_from(self, earlier: "_Behaviour") -> float | None:
+    def distance_from(self, earlier: _Behaviour) -> float | None:
         """On the earlier one's states. None where actions also depend on a memory or on masks."""
         model, rows = self.model, earlier.transitions
         if not (rows and self.transitions) or is_recurrent(model) or takes_masks(model):

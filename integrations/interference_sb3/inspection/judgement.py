@@ -38,7 +38,7 @@ class Evidence:
         """The rules trust only what holds for two points, so a checkpoint is entered as two."""
         return self.timestep, self.timestep + 0.5
 
-    def continues(self, earlier: "Evidence") -> bool:
+    def continues(self, earlier: Evidence) -> bool:
         """With the same settings, and from one `learn()` or resumed in the same folder."""
         ours, theirs = self.saved, earlier.saved
         is_neighbour = ours.files.model.resolve().parent == theirs.files.model.resolve().parent

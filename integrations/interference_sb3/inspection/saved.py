@@ -89,7 +89,7 @@ class Saved:
         try:
             with Skimmed(self.files.buffer) as file:
                 self.load_buffer(model, file)
-        except (OSError, ValueError):  # A class of the user's may need its data to be unpickled.
+        except OSError, ValueError:  # A class of the user's may need its data to be unpickled.
             model.replay_buffer = own
             self.load_buffer(model)
 
@@ -178,7 +178,7 @@ def _named(algorithm: type | str) -> Any:
         return algorithm
     try:
         found = _OURS.get(algorithm.lower()) or pkgutil.resolve_name(algorithm)
-    except (ImportError, AttributeError, ValueError):
+    except ImportError, AttributeError, ValueError:
         found = None
     if not (isinstance(found, type) and hasattr(found, "load")):
         raise ValueError(f"The algorithm {algorithm!r} is no module:Class, nor dqn, fqi or api.")

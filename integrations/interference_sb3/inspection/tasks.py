@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -149,7 +150,7 @@ def _function_called(name: str) -> Callable[[], Any] | None:
 
 def _checked_function(function: Any, name: str) -> Any:
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind()
     except TypeError as error:
         raise ValueError(f"{name} must be a function that needs no arguments: {error}.") from error
     return function

@@ -109,7 +109,7 @@ def take_trial_updates(
             elif not buffer.size():
                 _fill_buffer(model, learn)
             learn(steps, monitor)
-        except (ValueError, RuntimeError):  # Torch's distributions refuse NaN.
+        except ValueError, RuntimeError:  # Torch's distributions refuse NaN.
             if has_finite_weights(model) and "bad_data" not in monitor.history.info.incidents:
                 raise
         finally:

@@ -17,7 +17,7 @@ _FIX = "Pass an `eval_set`, which needs no buffer."
 class ReadingPosition:
     """Slots are numbered in the order in which they were written, and transitions slot by slot."""
 
-    buffer: "weakref.ref[Any] | None" = None
+    buffer: weakref.ref[Any] | None = None
     written: int = 0
     reported: int = 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -31,7 +31,7 @@ _NOT_STARTED = (
     "yourself, call `callback.on_training_start(locals(), globals())` first, and "
     "`callback.on_training_end()` after training."
 )
-_attached: "weakref.WeakSet[InterferenceCallback]" = weakref.WeakSet()
+_attached: weakref.WeakSet[InterferenceCallback] = weakref.WeakSet()
 
 
 class InterferenceCallback(BaseCallback):
@@ -102,7 +102,7 @@ class InterferenceCallback(BaseCallback):
         )
 
     @classmethod
-    def paper(cls, **overrides: Any) -> "InterferenceCallback":
+    def paper(cls, **overrides: Any) -> Self:
         """The paper's recipe: a reservoir of 1,000, all of it, at every update."""
         return cls(**paper_recipe(overrides))
 
@@ -122,7 +122,7 @@ class InterferenceCallback(BaseCallback):
         """The run in a few lines; print it."""
         return self._current_run().summary()
 
-    def plot(self, figure: "Figure | SubFigure | None" = None) -> "Figure":
+    def plot(self, figure: Figure | SubFigure | None = None) -> Figure:
         """The return, interference, Q with its bounds, and layers, with the findings marked.
 
         It needs the `report` extra.
@@ -133,7 +133,7 @@ class InterferenceCallback(BaseCallback):
         return plot(run.history, run.greedy, figure)
 
     @contextmanager
-    def offline(self, model: BaseAlgorithm) -> Iterator["InterferenceCallback"]:
+    def offline(self, model: BaseAlgorithm) -> Iterator[InterferenceCallback]:
         """Measure direct calls of `model.train()`. The curves then count updates."""
         if not isinstance(model, OffPolicyAlgorithm):
             raise ValueError("Offline training needs an algorithm with a replay buffer.")

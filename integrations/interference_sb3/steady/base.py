@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Collection
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -20,8 +20,6 @@ from interference_monitor.learning import (
     normalised_layers,
     resting_copy,
 )
-
-SelfSteady = TypeVar("SelfSteady", bound="Steady")
 
 
 class Steady(BaseAlgorithm):
@@ -73,7 +71,7 @@ class Steady(BaseAlgorithm):
             return self.averaged_policy.predict(observation, state, episode_start, deterministic)
         return super().predict(observation, state, episode_start, deterministic)
 
-    def learn(self: SelfSteady, *args: Any, **kwargs: Any) -> SelfSteady:
+    def learn(self, *args: Any, **kwargs: Any) -> Self:
         self._is_learning = True
         try:
             return super().learn(*args, **kwargs)  # type: ignore[safe-super]

@@ -14,7 +14,7 @@ from stable_baselines3.common.distributions import CategoricalDistribution, Diag
 
 
 class _QuickCategorical(CategoricalDistribution):
-    def proba_distribution(self, action_logits: torch.Tensor) -> "_QuickCategorical":
+    def proba_distribution(self, action_logits: torch.Tensor) -> _QuickCategorical:
         check = not _is_finite(action_logits)
         self.distribution = torch.distributions.Categorical(None, action_logits, check)
         return self
@@ -35,7 +35,7 @@ class _QuickCategorical(CategoricalDistribution):
 class _QuickGaussian(DiagGaussianDistribution):
     def proba_distribution(
         self, mean_actions: torch.Tensor, log_std: torch.Tensor
-    ) -> "_QuickGaussian":
+    ) -> _QuickGaussian:
         spread = torch.ones_like(mean_actions) * log_std.exp()
         check = not _is_finite(mean_actions.detach() / spread.detach())
         self.distribution = torch.distributions.Normal(mean_actions, spread, check)

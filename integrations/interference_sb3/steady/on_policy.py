@@ -1,7 +1,7 @@
 """Steady A2C and PPO."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import stable_baselines3
@@ -23,8 +23,6 @@ from interference_monitor.learning import (
 from interference_sb3.steady.actor import Actor
 from interference_sb3.steady.base import Steady
 from interference_sb3.steady.distributions import quick_checks
-
-SelfOnPolicy = TypeVar("SelfOnPolicy", bound="OnPolicy")
 
 _ROLLOUTS_IN_SIZES = 5_000
 _SQUASHED_RANGE = 2.0  # Beyond this, tanh hardly responds.
@@ -48,7 +46,7 @@ class OnPolicy(Steady):
     _clip_at: float | None = None
     """`max_grad_norm` during `train()`. A step that somebody else takes is left alone."""
 
-    def learn(self: SelfOnPolicy, *args: Any, **kwargs: Any) -> SelfOnPolicy:
+    def learn(self, *args: Any, **kwargs: Any) -> Self:
         with quick_checks(self.policy):
             return super().learn(*args, **kwargs)
 

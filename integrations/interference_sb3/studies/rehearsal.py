@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import gymnasium
 import numpy as np
@@ -16,7 +16,7 @@ from interference_sb3.greedy.rollouts import GreedyRollouts
 from interference_sb3.monitoring.callback import InterferenceCallback
 from interference_sb3.transfer import RehearsalCallback, pretrain
 
-Change: TypeAlias = Literal["none", "reversed actions", "reversed observations"]
+type Change = Literal["none", "reversed actions", "reversed observations"]
 
 EVALUATIONS = 8
 EPISODES = 10

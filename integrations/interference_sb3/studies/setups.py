@@ -142,7 +142,7 @@ def _class(option: str, name: Any, modules: tuple[str, ...]) -> Any:
     for path in [str(name)] if ":" in str(name) else [f"{module}:{name}" for module in modules]:
         try:
             found = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError, ValueError):
+        except ImportError, AttributeError, ValueError:
             continue
         if isinstance(found, type):
             return found

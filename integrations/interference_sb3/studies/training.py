@@ -22,7 +22,7 @@ def train(*, seed: int, folder: Path, **settings: Any) -> dict[str, Any]:
 
     try:
         setup.learn(setup.timesteps, configure(str(folder), ["tensorboard"]))
-    except (ValueError, RuntimeError):
+    except ValueError, RuntimeError:
         if not has_diverged():  # A policy that holds NaN ends its run itself.
             raise
     figures = _performance(setup.greedy.history.since(setup.scored_from))
@@ -37,13 +37,19 @@ def _check(given: Mapping[str, Any]) -> dict[str, Any]:
     values = typed_settings(given)
     refusals = AssertionError, ImportError, MemoryError, RuntimeError, TypeError
     try:
-        setup = Setup(0, **values)
+        setup = Setup(0, **_with_brief_evaluation(values))
         setup.model.policy.set_training_mode(True)  # refuses a policy that it cannot train
         setup.learn(0, Logger(None, []))
     except (gymnasium.error.Error, *refusals) as error:
         algorithm = values.get("algorithm", "DQN")
         raise ValueError(f"{algorithm} cannot be set up on {values['env']}: {error}") from error
     return values
+
+
+def _with_brief_evaluation(values: dict[str, Any]) -> dict[str, Any]:
+    """A run starts with an evaluation, and one step of it shows as much as all."""
+    given, limits = values.get("evaluation", {}), ("n_eval_episodes", "max_episode_steps")
+    return values | {"evaluation": given | {name: min(given.get(name, 1), 1) for name in limits}}
 
 
 train.check = _check  # type: ignore[attr-defined]

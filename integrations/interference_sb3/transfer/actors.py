@@ -107,7 +107,7 @@ class PolicyActor(Actor):
     def acting_modules(self) -> dict[str, torch.nn.Module]:
         return dict(self.policy.named_modules())
 
-    def frozen_copy(self) -> "PolicyActor":
+    def frozen_copy(self) -> PolicyActor:
         """With the weights and the statistics of this moment, in evaluation mode."""
         frozen = copy.copy(self)
         frozen.network = frozen.policy = Replica(self.policy).module
@@ -115,7 +115,7 @@ class PolicyActor(Actor):
         frozen._head = None
         return frozen
 
-    def trainable_copy(self) -> "PolicyActor":
+    def trainable_copy(self) -> PolicyActor:
         """What is frozen here is frozen there too."""
         twin = self.frozen_copy()
         for theirs, ours in zip(twin.policy.parameters(), self.policy.parameters(), strict=True):

@@ -24,7 +24,7 @@ from interference_sb3.transfer.losses import DistillationLoss, ImitationLoss
 from interference_sb3.transfer.trial import Trial
 
 _ADVICE = (DistillationLoss, ImitationLoss)
-_GATES = ("returns", *get_args(GateMode))
+_GATES = ("returns", *get_args(GateMode.__value__))
 ADVICE_LENGTH = 3.0
 """Of an adviser's gradient in an off-policy model, as a multiple of the main gradient's. That one
 grows with the rewards, so no fixed weight would suit every task."""

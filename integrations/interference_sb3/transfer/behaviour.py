@@ -31,7 +31,7 @@ class Behaviour:
     output_kind: str
 
     @classmethod
-    def of(cls, actor: PolicyActor, observations: Any) -> "Behaviour":
+    def of(cls, actor: PolicyActor, observations: Any) -> Behaviour:
         with torch.no_grad(), evaluating(actor.policy):
             parts = [actor.outputs(actor.inputs(chunk)) for chunk in chunks(observations)]
         outputs = torch.cat(parts).numpy(force=True)
@@ -87,7 +87,7 @@ class Behaviour:
         unfinished.replace(path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "tuple[Behaviour, dict[str, Any]]":
+    def load(cls, path: str | os.PathLike[str]) -> tuple[Behaviour, dict[str, Any]]:
         """Also gives the numbers that were saved with it."""
         try:
             with Path(path).expanduser().open("rb") as file, np.load(file) as archive:

@@ -1,7 +1,6 @@
 """`interference-monitor record`: play with the keyboard, into a Minari dataset."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -184,16 +183,6 @@ def _default_keys(game: Any) -> KeyMap:
     return {frozenset([code]): action for code, action in codes.items()}
 
 
-def _lossless_options(minari: Any, space: Any) -> dict[str, bool]:
-    """Minari 0.5, the last for Python 3.10, takes bytes for images and stores them as JPEG."""
-    if "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters:
-        return {"jpeg_encoding": False}
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    if any(part.dtype == np.uint8 for part in parts):
-        raise ValueError("Recording images without loss needs Minari 0.6, and so Python 3.11.")
-    return {}
-
-
 class _Store:
     """Refuses a wrong id or other spaces before anyone has played."""
 
@@ -203,10 +192,10 @@ class _Store:
             "observation_space": game.observation_space,
             "action_space": game.action_space,
         }
-        self._lossless = _lossless_options(self._minari, game.observation_space)
+
         try:
             self._minari.dataset.minari_dataset.parse_dataset_id(name)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ValueError(f"A dataset's id looks like cartpole/mine-v0, not {name!r}.") from None
         try:
             self.dataset = self._minari.load_dataset(name)
@@ -238,6 +227,6 @@ class _Store:
                 self._name,
                 [episode],
                 algorithm_name="keyboard",
-                **self._lossless,
+                jpeg_encoding=False,
                 **self._spaces,
             )

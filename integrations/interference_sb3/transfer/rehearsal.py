@@ -74,7 +74,7 @@ class RehearsalCallback(AuxiliaryLossCallback):
         """The model. None while a loaded rehearsal waits for one."""
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> "RehearsalCallback":
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> RehearsalCallback:
         """Go on with the rehearsal that was saved to `path`, on a later checkpoint of its model.
 
         :param options: those of the constructor. `weight` and `fade_steps` default to the saved.
