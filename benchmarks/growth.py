@@ -1,5 +1,7 @@
 """Memory, and whether an update costs more as a run gets long."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
@@ -44,7 +46,10 @@ def _long_run(steps: float) -> None:
     torch.set_num_threads(1)
     callback = InterferenceCallback()
     checkpoints = _Checkpoints(callback, int(steps))
-    WORKLOADS["default"].model().learn(int(steps), callback=[callback, checkpoints])
+    # Many environments reach a million timesteps sooner.
+    replace(WORKLOADS["default"], n_envs=32).model(train_freq=1).learn(
+        int(steps), callback=[callback, checkpoints]
+    )
     monitor, total, _ = np.diff(checkpoints.marks, axis=0).T
     added = monitor / (total - monitor)
     history = callback.history

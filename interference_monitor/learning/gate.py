@@ -50,9 +50,7 @@ class CosineGate:
         is_relative: bool = False,
     ) -> None:
         if mode not in (modes := get_args(GateMode.__value__)):
-            raise ValueError(
-                f"The gate must be one of {modes}, but is {mode!r}."
-            )
+            raise ValueError(f"The gate must be one of {modes}, but is {mode!r}.")
         if not -1 <= threshold <= 1:
             raise ValueError(f"`threshold` is a cosine, from -1 to 1, but is {threshold!r}.")
         if not 0 <= smoothing < 1:
