@@ -258,3 +258,12 @@ def test_options_of_another_gate_are_refused():
         AuxiliaryLossCallback(advice).verdict()
     with pytest.raises(ValueError, match="`trial_env` has the actions"):
         small(PPO, Signs()).learn(16, AuxiliaryLossCallback(advice, trial_env=Signs(True)))
+
+
+def test_a_seed_repeats_a_trial_in_an_environment_of_its_own():
+    teacher, verdicts = small(PPO, "Pendulum-v1", seed=1), []
+    for _ in range(2):
+        callback = AuxiliaryLossCallback(DistillationLoss(teacher), trial_env="Pendulum-v1")
+        small(PPO, "Pendulum-v1").learn(16, callback)
+        verdicts.append(callback.verdict())
+    assert verdicts[0] == verdicts[1]

@@ -108,3 +108,10 @@ def test_a_users_own_sampling_is_left_in_place():
 def test_a_given_meta_rate_is_kept():
     model = small(API, policy="OnlineAwarePolicy", policy_kwargs={"meta_rate": 0.2})
     assert model.update_rule.meta_rate == 0.2
+
+
+@pytest.mark.parametrize(("given", "rates"), [({}, (0.5, 0.1)), ({"meta_rate": 0.5}, (0.5, 0.5))])
+def test_loading_in_the_papers_form_drops_only_our_own_meta_rate(given, rates, tmp_path):
+    API("OnlineAwarePolicy", "CartPole-v1", policy_kwargs=given).save(tmp_path / "model")
+    loaded = API.load(tmp_path / "model"), API.load(tmp_path / "model", paper=True)
+    assert tuple(model.update_rule.meta_rate for model in loaded) == rates

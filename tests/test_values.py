@@ -6,6 +6,7 @@ import pytest
 import torch
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -161,3 +162,41 @@ def test_an_error_in_practice_leaves_the_model_as_it_was():
         pretrain(model, (rows.observations, rows.actions), epochs=1, progress=False)
     assert not changed(before, model.policy)
     assert (model.env.training, model.env.norm_obs, model.env.obs_rms.mean.any()) == (1, 1, 0)
+
+
+def test_practice_behind_vec_normalize_follows_the_models_own_policy():
+    class Far(Corridor):
+        observation_space = gymnasium.spaces.Box(0, 2_000, (LENGTH + 1,))
+
+        def reset(self, **_):
+            return super().reset()[0] + np.arange(5, dtype=np.float32) * 400, {}
+
+        def step(self, action):
+            seen, *rest = super().step(action)
+            return seen + np.arange(5, dtype=np.float32) * 400, *rest
+
+    rows = walks()
+    seen = rows.observations + np.arange(5, dtype=np.float32) * 400
+    model = small(DQN, VecNormalize(make_vec_env(Far), norm_reward=False), gamma=GAMMA)
+    pretrain(model, (seen, (rows.observations[:, 1] == 0).astype(int)), **QUICK)
+    buffer = model.replay_buffer
+    places = (buffer.observations[: buffer.size(), 0] % 400).argmax(axis=1)
+    assert np.mean(buffer.actions[: buffer.size(), 0, 0] == (places != 1)) > 0.8
+
+
+def test_shuffled_rows_with_dense_rewards_give_returns_of_the_right_size():
+    rows = random_transitions(count=600)
+    rows = rows.replace(actions=(rows.observations[:, 3] > 0).astype(int))
+    variances, results = [], []
+    for order in (np.arange(600), np.random.default_rng(0).permutation(600)):
+        model = small(DQN, VecNormalize(make_vec_env("CartPole-v1")))
+        results.append(pretrain(model, rows[order], **QUICK))
+        variances.append(model.get_vec_normalize_env().ret_rms.var)
+    assert 1 / 4 < variances[1] / variances[0] < 4
+    assert results[1].validation_accuracy > 0.8
+
+
+def test_behind_clipped_rewards_the_values_come_from_practice():
+    model = small(DQN, make_vec_env(Corridor, wrapper_class=ClipRewardEnv), gamma=GAMMA)
+    assert pretrain(model, walks(), **QUICK).practice_steps == 200
+    np.testing.assert_allclose(values(model), TRUE_VALUES / 100, atol=0.1)

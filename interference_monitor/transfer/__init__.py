@@ -7,7 +7,7 @@ from interference_monitor.transfer.layers import Layer, keeps_statistics, layers
 from interference_monitor.transfer.overlays import overlay, sheet
 from interference_monitor.transfer.pretraining import Pretrained, pretrain
 from interference_monitor.transfer.rows import count_rows, take_rows
-from interference_monitor.transfer.values import Experience, continues
+from interference_monitor.transfer.values import Experience, chained, continues
 
 __all__ = [
     "Actor",
@@ -17,6 +17,7 @@ __all__ = [
     "Layer",
     "Pretrained",
     "Route",
+    "chained",
     "continues",
     "copy_along",
     "copy_layers",

@@ -54,7 +54,7 @@ class ValueTrainer:
         )
         # After another action than the clone's, later rewards say nothing of its policy.
         self._traces = TRACE * (goes_on & np.roll(rows.actions == choices, -1))
-        returns = backed_up(rows.rewards, self._discounts, np.zeros(len(rows)), goes_on)
+        returns = backed_up(rows.rewards, self._discounts, np.zeros(len(rows)), chained(rows))
         self._spread = float(returns.std()) or 1.0
         imitation.scale_head(self._spread, shift=float(returns.mean()))
         trained = [p for p in self._actor.network.parameters() if p.requires_grad]
@@ -136,6 +136,15 @@ def continues(rows: Transitions) -> np.ndarray:
 
     map_observations(compare, rows.next_observations, rows.observations)
     return goes_on
+
+
+def chained(rows: Transitions) -> np.ndarray:
+    """Like `continues`, for the typical size of a return.
+
+    In shuffled rows any next one will do. Each return would else be a single reward.
+    """
+    goes_on = continues(rows)
+    return goes_on if 2 * goes_on.sum() >= (~rows.terminated).sum() else ~rows.terminated
 
 
 def backed_up(

@@ -118,6 +118,8 @@ class AuxiliaryLossCallback(BaseCallback):
                 self._trial.drop_running_episodes()
         elif self._goes_by_returns:
             adviser = self._loss.adviser(self._actor)  # type: ignore[attr-defined]
+            if self._trial_env and model.seed is not None:
+                self._trial_env.seed(model.seed)
             self._trial = Trial(adviser, model, self._trial_env or model.get_env())
 
     def _on_training_start(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from interference_monitor import Transitions, map_observations
-from interference_monitor.transfer import continues
+from interference_monitor.transfer import chained, continues
 from interference_sb3.transfer.actors import PolicyActor
 from interference_sb3.transfer.playing import playing
 
@@ -45,7 +45,7 @@ def with_learned_rewards(rows: Transitions, model: Any) -> Transitions:
         return rows
     if wrapper.training and wrapper.ret_rms.count < len(rows):
         so_far, totals = 0.0, []
-        for reward, goes_on in zip(rows.rewards, continues(rows), strict=True):
+        for reward, goes_on in zip(rows.rewards, chained(rows), strict=True):
             totals.append(wrapper.gamma * so_far + reward)
             so_far = totals[-1] * goes_on
         wrapper.ret_rms.update(np.array(totals))

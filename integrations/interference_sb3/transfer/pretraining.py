@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from interference_monitor import Transitions, transfer, whole_number
@@ -87,7 +88,8 @@ class _ValueSource:
         self, model: Any, demonstrations: Any, count: int, practice_steps: int | None, seed: int
     ) -> None:
         self._model, self._seed, self.gamma = model, seed, model.gamma
-        self.raw_rows: Any = None if practice_steps else load_rewarded(demonstrations, model.policy)
+        is_usable = not (practice_steps or _has_atari_wrappers(model.get_env()))
+        self.raw_rows: Any = load_rewarded(demonstrations, model.policy) if is_usable else None
         if practice_steps is None:
             is_needed = self.raw_rows is None and model.get_env() is not None
             practice_steps = min(-(-count // 2), MOST_PRACTICE) if is_needed else 0
@@ -101,9 +103,17 @@ class _ValueSource:
     def rows(self) -> Transitions:
         model = self._model
         if self.practice_steps:
-            self.raw_rows = practise(actor_of(model), model, self.practice_steps, self._seed)
+            # Playing switches the wrapper's normalising off, so the player needs its own.
+            player = actor_of(model).frozen_copy()
+            self.raw_rows = practise(player, model, self.practice_steps, self._seed)
         self.raw_rows.check_finite("the steps to learn values from")
         return with_learned_rewards(self.raw_rows, model)
+
+
+def _has_atari_wrappers(env: Any) -> bool:
+    """Training then has clipped rewards, or ends with each life, and a recording does not."""
+    kinds = ClipRewardEnv, EpisodicLifeEnv
+    return env is not None and any(any(env.env_is_wrapped(kind)) for kind in kinds)
 
 
 def start_statistics(actor: PolicyActor, data: list[Any]) -> None:

@@ -284,6 +284,7 @@ class API(MultiStep, FQI):
     """
 
     bootstraps_online = True
+    _chose_meta_rate = False
 
     def __init__(self, *args: Any, paper: bool = False, **kwargs: Any) -> None:
         # Only `load` puts off the set-up, and a file that has no `paper` is of the paper's form.
@@ -306,8 +307,14 @@ class API(MultiStep, FQI):
 
     def _setup_model(self) -> None:
         self.value_range = None if self.paper else ValueRange(*self._saved_range).to(self.device)
-        if not self.paper and self._policy_rule is OnlineAware:
-            self.policy_kwargs = {"meta_rate": _ONLINE_AWARE_META_RATE} | self.policy_kwargs
+        given = dict(self.policy_kwargs)
+        if (
+            self._chose_meta_rate
+        ):  # It was saved with the user's own, perhaps in another form.
+            given.pop("meta_rate", None)
+        is_ours = not self.paper and self._policy_rule is OnlineAware and "meta_rate" not in given
+        self._chose_meta_rate = is_ours
+        self.policy_kwargs = given | ({"meta_rate": _ONLINE_AWARE_META_RATE} if is_ours else {})
         super()._setup_model()
 
     @property
