@@ -85,3 +85,12 @@ def test_the_summary_says_when_returns_span_several_steps():
     callback = InterferenceCallback()
     small(n_steps=3).learn(40, callback=callback)
     assert "up to 3 steps" in str(callback.summary())
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_no_episode_is_lost_where_many_end_at_once(algorithm):
+    env = make_vec_env("CartPole-v1", 8, env_kwargs={"max_episode_steps": 2})
+    callback = InterferenceCallback(window=2_000)
+    settings = {"train_freq": 64} if algorithm is DQN else {"n_steps": 64, "batch_size": 512}
+    small(algorithm, env, **settings).learn(1_024, callback=callback)
+    assert callback.history.episodes["episodes"].sum() == 512

@@ -22,6 +22,9 @@ class Feed:
     def __init__(self, model: Any, watch: Watch) -> None:
         self._model, self._watch = model, watch
         self._last_episode = (model.ep_info_buffer or [None])[-1]
+        # SB3 keeps only its last episodes, and each environment may end one at each step.
+        kept = getattr(model.ep_info_buffer, "maxlen", None) or _IDLE_STEPS
+        self._most_idle = max(1, min(_IDLE_STEPS, kept // model.n_envs))
 
     def start(self) -> None:
         """Bring what has been stored already."""
@@ -30,7 +33,7 @@ class Feed:
         """Called before SB3 stores a step. Returns after how many steps to call it again."""
         self._report_time()
         # A window's point must be logged before SB3 logs a later step, or W&B would drop it.
-        return min(_IDLE_STEPS, self._watch.timesteps_left_in_window // self._model.n_envs + 1)
+        return min(self._most_idle, self._watch.timesteps_left_in_window // self._model.n_envs + 1)
 
     def catch_up(self) -> None:
         """Bring the transitions that are complete."""
@@ -73,8 +76,6 @@ class RolloutFeed(Feed):
             if len(self._steps) >= self._most:
                 self.catch_up()
             self._steps_to_look = min(self._most, super().on_step(loop))
-        if True in loop["dones"].tolist():  # SB3 notes the episode after this call.
-            self._steps_to_look = 1
         return 1
 
     def catch_up(self) -> None:

@@ -308,9 +308,7 @@ class API(MultiStep, FQI):
     def _setup_model(self) -> None:
         self.value_range = None if self.paper else ValueRange(*self._saved_range).to(self.device)
         given = dict(self.policy_kwargs)
-        if (
-            self._chose_meta_rate
-        ):  # It was saved with the user's own, perhaps in another form.
+        if self._chose_meta_rate:  # It was saved with the user's own, perhaps in another form.
             given.pop("meta_rate", None)
         is_ours = not self.paper and self._policy_rule is OnlineAware and "meta_rate" not in given
         self._chose_meta_rate = is_ours
