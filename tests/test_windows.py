@@ -81,3 +81,12 @@ def test_a_run_that_counts_from_zero_again_keeps_the_last_point_of_the_one_befor
     small(**SETTINGS).learn(260, callback=callback).learn(200, callback=callback)
     assert list(callback.history.windows["timestep"]) == [0, 200, 260, 200]
     assert list(callback.history.windows["updates"]) == [0, 90, 100, 90]
+
+
+def test_the_last_episodes_count_though_no_update_beside_them_was_measured(tmp_path):
+    callback = InterferenceCallback(measure_every=400, window=200)
+    model = small(tensorboard_log=tmp_path, **SETTINGS).learn(260, callback=callback)
+    assert callback.history.updates["timestep"].max() <= 200
+    for history in (callback.history, read_record(tmp_path / "DQN_1")):
+        assert list(history.windows["timestep"]) == [200, 260]
+        assert history.episodes["episodes"].sum() == len(model.ep_info_buffer)

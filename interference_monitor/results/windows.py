@@ -168,7 +168,9 @@ class Windows:
 
         A few updates would draw a false drop or spike, so it reaches back as far as the last one.
         """
-        if self.is_empty or self._is_drawn:
+        # Even with no measured update of its own, it holds the run's last episodes.
+        has_only_episodes = self._open.returns and self.end < math.inf and self._previous.parts
+        if self._is_drawn or (self.is_empty and not has_only_episodes):
             return None
         start = min(step - self._previous_widths * self.width, self._since)
         field = "number" if self._axis == "update" else "timestep"
@@ -179,6 +181,8 @@ class Windows:
         own, span = _Closed(self._open.parts, updates, self._since), sum(p.span for p in earlier)
         covered = _Closed(earlier + own.parts, updates + span, start if span else own.since)
         covered = self._reaching_back(own) if covered.is_thin else covered
+        if not any(part.updates for part in covered.parts):
+            return None
         returns = [episode for episode in self._previous.returns if episode[0] > start]
         window = self._window(
             step, covered, returns + self._open.returns, copy.deepcopy(self._recent)
