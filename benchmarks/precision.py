@@ -92,10 +92,10 @@ def measure(case: Case) -> tuple[float, float, list[str]]:
     coverage = [np.nanmean(inside), np.nanmean(inside[:, 0]), np.isnan(estimates[:, 0]).mean()]
     summaries, exact = [monitor.summary() for monitor in monitors], every_update.summary()
     tails = [
-        [np.nansum(ours[:, 0]) / all_[~np.isnan(ours[:, 0]), 0].sum() for ours, all_, _ in points],
-        [_mean_over_iterations(history) / _mean_over_iterations(whole) for history in histories],
-        [(summary.interference or np.nan) / exact.interference for summary in summaries],
-        [summary.mean_interference / exact.mean_interference for summary in summaries],
+        [(np.nansum(ours[:, 0]), all_[~np.isnan(ours[:, 0]), 0].sum()) for ours, all_, _ in points],
+        [(_mean_over_iterations(history), _mean_over_iterations(whole)) for history in histories],
+        [(summary.interference, exact.interference) for summary in summaries],
+        [(summary.mean_interference, exact.mean_interference) for summary in summaries],
     ]
     cells = [f"{median:.2f}", *(f"{share:.0%}" for share in (covered, *coverage))]
     cells += map(_spread, tails)
@@ -156,5 +156,9 @@ def _mean_over_iterations(history: History) -> float:
     return float(updates @ table["interference"][known] / updates.sum()) if known.any() else np.nan
 
 
-def _spread(ratios: list[float]) -> str:
+def _spread(pairs: list[tuple[float | None, float]]) -> str:
+    """Of our figures over the true ones. In some runs no update does any harm."""
+    if not all(true for _, true in pairs):
+        return "no harm"
+    ratios = [np.nan if ours is None else ours / true for ours, true in pairs]
     return f"{np.nanmean(ratios):.2f} ± {np.nanstd(ratios, ddof=1):.2f}"
