@@ -95,7 +95,10 @@ def test_the_worst_updates_name_their_blocks_and_transitions(run):
 
 
 def test_weighted_rows_give_the_signals_of_all_rows():
-    sampled, default = InterferenceCallback(probe_size=384), InterferenceCallback(name="default")
+    sampled, default = (
+        InterferenceCallback(probe_size=384, measure_every=1),
+        InterferenceCallback(name="default", measure_every=1),
+    )
     exact = InterferenceCallback.paper(reservoir_size=5_000, name="all")
     small(train_freq=8, target_update_interval=400).learn(4_000, callback=[sampled, default, exact])
     for name in ("effective_rank", "squared_td_error/terminal", "squared_td_error/other"):

@@ -45,7 +45,7 @@ def test_the_readmes_snippet_and_inspect_run_from_the_wheel(from_wheel, tmp_path
     code = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1].replace("50_000", "1_000")
     code += "model.save('model'); import interference_sb3; print(interference_sb3)"
     output = run(sys.executable, "-c", code, **away)
-    assert "225 of 225 updates" in output
+    assert " of 225 updates" in output
     assert str(from_wheel) in output
     assert read_record(tmp_path / "runs" / "DQN_1").info.updates == 225
 

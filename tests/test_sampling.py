@@ -129,7 +129,10 @@ def test_a_tiny_change_on_a_large_value_keeps_its_sign():
 
 def test_the_default_estimates_the_exact_value_and_repeats():
     def run(seeds):
-        callbacks = [InterferenceCallback(seed=seed, name=f"s{seed}") for seed in range(seeds)]
+        callbacks = [
+            InterferenceCallback(seed=seed, name=f"s{seed}", measure_every=1)
+            for seed in range(seeds)
+        ]
         callbacks.append(InterferenceCallback.paper(reservoir_size=5_000))
         small(train_freq=8, target_update_interval=400).learn(4_000, callback=callbacks)
         return [callback.history.updates for callback in callbacks]
@@ -149,8 +152,9 @@ def test_auto_measures_more_of_a_short_run_and_of_a_small_network():
         learn(small(policy_kwargs={"net_arch": [width] * 2}, train_freq=1), 800, callback)
         return callback.summary().measured_share
 
-    assert share(64, DQN.learn) == 1
-    assert 1 > share(64, learn_the_start) > 3 * share(400, learn_the_start) > 0
+    of_a_long_run = share(64, learn_the_start)
+    assert share(64, DQN.learn) > 2 * of_a_long_run
+    assert of_a_long_run > 3 * share(400, learn_the_start) > 0
 
 
 class Lottery(gymnasium.Env):

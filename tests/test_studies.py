@@ -149,7 +149,13 @@ def test_failed_and_diverged_runs_are_counted_and_can_be_retried(study, capsys):
 
 def test_a_run_that_kills_its_worker_fails_alone(study):
     study.write(1, "[grid]\nfate = ['crashes', 'well', 'diverges']")
-    no_retry = dask.config.set({"distributed.scheduler.allowed-failures": 0})
+    no_retry = dask.config.set(
+        # With no retry, a run that waits on the dying worker would fail too.
+        {
+            "distributed.scheduler.allowed-failures": 0,
+            "distributed.scheduler.worker-saturation": 1.0,
+        }
+    )
     with no_retry, pytest.raises(SystemExit, match="3"):
         main([*study.arguments, "--workers", "1"])
     assert [row["status"] for row in study.rows()] == ["failed", "finished", "diverged"]
