@@ -1,5 +1,7 @@
 """Run records from disk, with the seeds of one experiment grouped."""
 
+from __future__ import annotations  # Sphinx would evaluate them, and matplotlib is optional.
+
 import os
 import re
 from collections import Counter

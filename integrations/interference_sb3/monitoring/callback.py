@@ -1,5 +1,7 @@
 """The callback that users add to `learn()`."""
 
+from __future__ import annotations  # Sphinx would evaluate them, and matplotlib is optional.
+
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
