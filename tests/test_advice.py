@@ -105,8 +105,14 @@ def test_settling_lasts_longer_where_nothing_better_has_been_seen():
     def half_way(adviser, settles):
         return strengths(ReturnGate(adviser, settles=settles), [0] * 40 + [1] * 160)[100]
 
-    assert half_way([1.0] * 4, settles=True) == pytest.approx(0.5**3, rel=0.05)
+    assert half_way([1.0] * 4, settles=True) == pytest.approx(0.5, rel=0.05)
     assert half_way([1.0] * 4, settles=False) == half_way([0.4, 1.6] * 4, settles=True) == 0
+
+
+def test_a_student_that_catches_up_at_once_is_held_for_a_while_but_not_for_the_whole_run():
+    result = strengths(ReturnGate([1.0] * 4, settles=True), [0] * 2 + [1] * 998)
+    assert result[100] > 0.3
+    assert not result[400:].any()
 
 
 @pytest.mark.parametrize("algorithm", [PPO, A2C, DQN, SAC])

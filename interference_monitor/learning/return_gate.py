@@ -14,6 +14,8 @@ FULL_STRENGTH = 1 / 3
 """From this share of the adviser's first lead up."""
 SETTLING = 8
 """Advice fades over at most this many times as long as the student took to catch up."""
+LEAST_ROOM = 0.25
+"""With no sign that more can be earned, the fade is as slow as for this share of the lead."""
 LET_GO_BY = 0.4
 """The share of the run after which a student must be free to pass a mediocre adviser."""
 NEGLIGIBLE = 0.01
@@ -42,8 +44,8 @@ class ReturnGate:
     :param adviser_returns: those of at least two episodes that the adviser played.
     :param settles: also keep a strength that fades with time, until the student is clearly ahead.
         Off-policy, its values lag behind its actions, and would lead it astray if it were let go
-        as soon as it has caught up. The fade is quicker if single episodes show that much more
-        can be earned.
+        as soon as it has caught up. The fade is quicker and steeper if single episodes show that
+        much more can be earned, since only then is there something to gain by the risk.
     """
 
     def __init__(self, adviser_returns: Sequence[float], *, settles: bool = False) -> None:
@@ -87,10 +89,11 @@ class ReturnGate:
             self._longest_fade = 0.0
         elif left <= 0:
             self._longest_fade = min(self._longest_fade, SETTLING * passed)
-        fade = min(self._longest_fade, planned * (1 - room * (1 - LET_GO_BY)))
+        fade = self._longest_fade / max(room, LEAST_ROOM)
+        fade = min(fade, planned * (1 - room * (1 - LET_GO_BY)))
         return max(
             min(left / FULL_STRENGTH, 1.0) ** 2 if left > 0 else 0.0,
-            (1 - passed / fade) ** 3 if passed < fade else 0.0,
+            (1 - passed / fade) ** (1 + 2 * room) if passed < fade else 0.0,
         )
 
 
