@@ -54,7 +54,9 @@ class ValueTrainer:
         )
         # After another action than the clone's, later rewards say nothing of its policy.
         self._traces = TRACE * (goes_on & np.roll(rows.actions == choices, -1))
-        returns = backed_up(rows.rewards, self._discounts, np.zeros(len(rows)), chained(rows))
+        returns = backed_up(
+            rows.rewards, self._discounts, np.zeros(len(rows)), chained(rows, goes_on)
+        )
         self._spread = float(returns.std()) or 1.0
         imitation.scale_head(self._spread, shift=float(returns.mean()))
         trained = [p for p in self._actor.network.parameters() if p.requires_grad]
@@ -138,12 +140,11 @@ def continues(rows: Transitions) -> np.ndarray:
     return goes_on
 
 
-def chained(rows: Transitions) -> np.ndarray:
-    """Like `continues`, for the typical size of a return.
+def chained(rows: Transitions, goes_on: np.ndarray) -> np.ndarray:
+    """What `continues` gave, made fit for the typical size of a return.
 
     In shuffled rows any next one will do. Each return would else be a single reward.
     """
-    goes_on = continues(rows)
     return goes_on if 2 * goes_on.sum() >= (~rows.terminated).sum() else ~rows.terminated
 
 

@@ -45,7 +45,7 @@ def with_learned_rewards(rows: Transitions, model: Any) -> Transitions:
         return rows
     if wrapper.training and wrapper.ret_rms.count < len(rows):
         so_far, totals = 0.0, []
-        for reward, goes_on in zip(rows.rewards, chained(rows), strict=True):
+        for reward, goes_on in zip(rows.rewards, chained(rows, continues(rows)), strict=True):
             totals.append(wrapper.gamma * so_far + reward)
             so_far = totals[-1] * goes_on
         wrapper.ret_rms.update(np.array(totals))
