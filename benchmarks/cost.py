@@ -10,7 +10,7 @@ from benchmarks.turns import Entrant, race
 from benchmarks.workloads import WORKLOADS, Workload
 from interference_sb3 import InterferenceCallback
 
-TURNS = 100
+TURNS = 600
 SLOW_SECONDS = 4
 
 

@@ -16,12 +16,14 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 # glibc moves these thresholds when a large block is freed. On Atari that alone makes training
 # 6% faster beside any code that uses large arrays, so every entrant gets the same fixed ones.
 os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.workloads", "interference_sb3", "torch._dynamo"])
+_UPDATES_IN_A_TURN = 12
 _SETTLE_SECONDS = 0.004  # until the last process's idle worker threads stop spinning
 
 
@@ -53,10 +55,13 @@ class Result:
 
 
 class _TakeTurns(BaseCallback):
+    """A turn ends after so many steps, or so many optimizer steps of one call to `train`."""
+
     def __init__(self, pipe: Any, steps: int, seconds: float) -> None:
         super().__init__()
         self._pipe, self._steps, self._seconds_left = pipe, steps, seconds
-        self._turn_ends = steps
+        self._turn_ends, self._updates = steps, 0
+        register_optimizer_step_post_hook(self._on_update)
 
     def wait(self) -> None:
         self._pipe.recv()
@@ -67,7 +72,14 @@ class _TakeTurns(BaseCallback):
         self._seconds_left -= seconds
         self._pipe.send(seconds)
 
+    def _on_update(self, *_: Any) -> None:
+        self._updates += 1
+        if self._updates % _UPDATES_IN_A_TURN == 0:
+            self.report()
+            self.wait()
+
     def _on_step(self) -> bool:
+        self._updates = 0
         if self.num_timesteps >= self._turn_ends:
             self._turn_ends += self._steps
             if self._seconds_left <= 0:

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 from sb3_contrib import QRDQN
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -84,6 +84,7 @@ SOFT = {
     "learning_rate": 1e-3,
 }
 
+NARROW = {"policy_kwargs": {"net_arch": [128, 128]}, "batch_size": 128}
 PIXELS = {"policy_kwargs": catch.POLICY, "n_steps": 128}
 
 WORKLOADS = {
@@ -98,7 +99,9 @@ WORKLOADS = {
     "ppo": Workload(PPO, "CartPole-v1", 63_488),
     "a2c": Workload(A2C, "CartPole-v1", 54_000),
     "quantile": Workload(QRDQN, "Acrobot-v1", 7_500, {"target_update_interval": 500}, gain=1.45),
-    # No rule or constant was chosen on these.
     "pixels": Workload(PPO, "Catch", 64_512, PIXELS, n_envs=8),
+    # No rule or constant was chosen on these.
     "normalised": Workload(PPO, "Pendulum-v1", 98_304, n_envs=4, normalised=True),
+    "ddpg": Workload(DDPG, "MountainCarContinuous-v0", 14_000, NARROW, n_envs=2),
+    "taxi": Workload(DQN, "Taxi-v4", 56_000),
 }
