@@ -20,8 +20,11 @@ MAX_GROWTH = 1.5
 _BUDGET = 0.038
 """The share of training's time that all of the monitor's work may take."""
 _SHORT_RUN_BUDGET = 250_000
-"""A run of a few seconds may spend this many microseconds, or its curves would have no shape."""
-_LEAST_FOR_MEASURING = 0.25 * _BUDGET
+"""A run of a second or two may spend nearly this many microseconds, to give its curves a shape."""
+_LEAST_FOR_UPDATES = 0.012
+"""The share that measured updates get whatever the rest takes. With less, tails read low."""
+_THIN_RUN, _MORE_FOR_A_THIN_RUN = 120, 0.012
+"""A run that would measure fewer updates may go over the budget by this share."""
 # Findings wait for a window's end, so one is widened only twofold, or up to this many steps.
 _WIDEST = 4_000
 _GOOD_QUEUE, _FEW_POINTS = 12, 8
@@ -42,7 +45,7 @@ class Costs:
     ENV_STEP = 110
     # Of the monitor: for any update or step, a measured update, a queue and a window.
     HOOKS = 17
-    COPIED_STEP = 6
+    COPIED_STEP = 5
     SAVING = 90
     PROBE_ROW = 0.2
     MODULE_CALL = 100
@@ -141,15 +144,17 @@ def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
     training, window = _training_time(sizes), _window_time(settings, sizes)
     watching = Costs.HOOKS + Costs.COPIED_STEP * sizes.workload.copied_steps
     start = Costs.START + Costs.NEW_BYTE * _new_bytes(settings, sizes, pace)
-    spare = max(_BUDGET * training, _SHORT_RUN_BUDGET / pace.run) - watching - start / pace.run
-    spare = max(spare, _LEAST_FOR_MEASURING * training)
+    usual, least = _BUDGET * training, _LEAST_FOR_UPDATES * training
+    left = max(usual, _SHORT_RUN_BUDGET / pace.run - usual) - watching - start / pace.run
+    spare = max(left, least)
     # Updates that are measured together share the scoring, so a short queue wastes time too.
     widths = math.ceil((window + max(window, _GOOD_QUEUE * each)) / (spare * pace.window))
     widths = 1 if settings.window else min(widths, max(2, _WIDEST // pace.width))
     if _FEW_POINTS * window < _SHORT_RUN_BUDGET / 2:  # A short run still needs some points.
         widths = round(min(widths, max(1, pace.run / pace.window / _FEW_POINTS)))
-    for_updates = max(spare - window / (widths * pace.window), spare / 2)
-    return Plan(min(1, for_updates / each), widths)
+    left -= window / (widths * pace.window)
+    for_a_thin_run = min(_THIN_RUN * each / pace.run, left + _MORE_FOR_A_THIN_RUN * training)
+    return Plan(min(1, max(left, spare / 2, least, for_a_thin_run) / each), widths)
 
 
 def measuring_time(sizes: Sizes, rows: int, misses: Misses, is_scored: bool) -> float:

@@ -120,4 +120,7 @@ def _variance(values: np.ndarray, masses: np.ndarray) -> np.ndarray:
     count = is_sampled.sum(axis=-1)
     is_pair = np.arange(1, values.shape[-1]) < count[..., None]
     gaps = np.square(np.diff(parts, axis=-1) * is_pair).sum(axis=-1)
-    return np.where(count == 1, np.nan, gaps / 2 * count / np.maximum(count - 1, 1))
+    # As with Student's t, a variance from few values needs a wider interval. A few spikes carry
+    # most of it, so only about half of the values count.
+    widening = (1 + 2 / np.maximum(count, 1)) ** 2
+    return np.where(count == 1, np.nan, widening * gaps / 2 * count / np.maximum(count - 1, 1))
