@@ -68,7 +68,7 @@ class Reporter:
             timestep=progress.timestep,
             updates=progress.updates,
             longest_iteration=progress.longest_so_far(),
-            monitor_seconds=progress.monitor_seconds + progress.choosing_seconds,
+            monitor_seconds=progress.monitor_seconds + progress.hook_seconds,
             total_seconds=progress.monitor_seconds + progress.training_seconds,
         )
 

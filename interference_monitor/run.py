@@ -31,8 +31,8 @@ class Progress:
     target_moves_unmarked: bool = False
     monitor_seconds: float = 0.0
     training_seconds: float = 0.0
-    choosing_seconds: float = 0.0
-    """The part of `training_seconds` that went into choosing which updates to measure."""
+    hook_seconds: float = 0.0
+    """The part of `training_seconds` that went into our work at every step and update."""
 
     @property
     def updates_in_window(self) -> int:

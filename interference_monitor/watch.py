@@ -93,6 +93,10 @@ class Watch:
             self._left_at = perf_counter()
             progress.monitor_seconds += self._left_at - began
 
+    def count_time(self, seconds: float) -> None:
+        """Of our work outside of `guard`."""
+        self._progress.hook_seconds += seconds
+
     def fail(self, error: Exception) -> None:
         """End the measuring. Updates and timesteps are still counted."""
         if self.is_measuring:
@@ -188,8 +192,11 @@ class Watch:
         if self._step > self._run.windows.end:
             self._leave_window(self._step)
 
-    def begin_update(self, timestep: int | None = None) -> None:
-        """Save the weights if this update is to be measured. Replaces one that never ended."""
+    def begin_update(self, began: float, timestep: int | None = None) -> None:
+        """Save the weights if this update is to be measured. Replaces one that never ended.
+
+        :param began: the `perf_counter` at which the caller's hook was entered.
+        """
         if self.is_closed:
             return
         progress, self._is_begun = self._progress, False
@@ -198,14 +205,14 @@ class Watch:
         step = progress.timestep if self._by_timestep else progress.updates + 1
         if step > self._windows.end or not self._is_routine:
             self.guard(self._get_ready, step)
+            began = self._left_at
         if self._is_planned:
-            began = perf_counter()
             try:
                 one_in = self._schedule.stands_for()
             except Exception as error:
                 self.fail(error)
                 return
-            progress.choosing_seconds += perf_counter() - began
+            progress.hook_seconds += perf_counter() - began
             if one_in:
                 self.guard(self._save_start, one_in)
 

@@ -19,6 +19,7 @@ from interference_monitor import Transitions, read_record, watch
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
 from interference_sb3 import InterferenceCallback
+from interference_sb3.monitoring import attachment
 from reference import dqn_reference
 from runs import (
     Every,
@@ -246,7 +247,8 @@ def test_overhead_counts_starting_and_closing_but_no_idle_time(monkeypatch):
 
         monkeypatch.setattr(cls, method, slow)
 
-    monkeypatch.setattr(watch, "perf_counter", lambda: now[0])
+    for module in (watch, attachment):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     taking(3, Evaluator, "__init__")
     taking(2, Outputs, "write_summary")
     taking(1, DQN, "train")

@@ -28,6 +28,7 @@ from stable_baselines3.common.vec_env import (
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
+LAST_OBSERVATIONS = "_last_obs"
 _NOT_SETUP = {"device", "env", "policy", "policy_kwargs", "tensorboard_log", "verbose"}
 _LONG_WARM_UP = 1_000
 _PASS_ALL_ON = (VecCheckNan, VecMonitor, VecVideoRecorder)
@@ -187,7 +188,7 @@ def normalisation(fields: dict[str, Any]) -> tuple[VecNormalize | None, bool | N
     if fields.get("env") is not None:
         wrapper = fields["_vec_normalize_env"]
         return (wrapper, False) if wrapper and wrapper.norm_obs else (None, True)
-    seen = fields.get("_last_obs")
+    seen = fields.get(LAST_OBSERVATIONS)
     if seen is None:  # It never saw its environment.
         return None, None
     parts: Any = seen.values() if isinstance(seen, dict) else [seen]

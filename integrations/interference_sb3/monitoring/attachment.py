@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from stable_baselines3 import HerReplayBuffer
@@ -39,14 +40,14 @@ class Attachment:
             self.watch = Watch(run, "update", model.num_timesteps)
         else:
             self.watch = Watch(run, "timestep", model.num_timesteps, internals.planned_end(model))
-        self._feed = Feed(model, self.watch)
+        self.feed = Feed(model, self.watch)
         try:
             self.watch.guard(self._start, may_refuse=True)
         except ValueError:
             self._unhook()
             self.watch.close()
             raise
-        self.on_step = partial(self.watch.guard, self._feed.on_step)
+        self.on_step = partial(self.watch.guard, self.feed.on_step)
         """Takes the loop's variables. Returns after how many steps to call it again, or None."""
 
     @property
@@ -68,16 +69,16 @@ class Attachment:
         """`has_ended` if training ends just now, and not some time ago with an exception."""
         self._unhook()
         if self.is_current:
-            (self.watch.guard if has_ended else self.watch.aside)(self._feed.finish)
+            (self.watch.guard if has_ended else self.watch.aside)(self.feed.finish)
         self.watch.close(is_piece)
 
     def _start(self) -> None:
         model, watch = self.model, self.watch
         is_first = not self._run.history.info.td_error
         self._hook(learner_for(model))
-        self._feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
-        self._feed.start()
-        watch.bring_news, watch.bring_steps = self._bring_news, self._feed.hand_over
+        self.feed = feed_for(model, watch, self._run.settings, self._bookmark.buffer)
+        self.feed.start()
+        watch.bring_news, watch.bring_steps = self._bring_news, self.feed.hand_over
         watch.follow(self._learner, layout.example_transition(model))
         self._run.history.describe(setup=internals.describe_setup(model))
         if is_first:
@@ -121,7 +122,7 @@ class Attachment:
 
     def _before_step(self) -> None:
         """Most updates are not measured, and get by with a few comparisons."""
-        model, watch = self.model, self.watch
+        began, model, watch = perf_counter(), self.model, self.watch
         if model.start_time != self._call.start_time:  # An exception ended our `learn()`.
             for hooks in self._hooks:
                 hooks.silence()
@@ -130,18 +131,19 @@ class Attachment:
             self._begun_early = False
         else:
             if self._is_offline:  # No steps tell of a buffer that is being refilled.
-                watch.guard(self._feed.catch_up)
+                watch.guard(self.feed.catch_up)
+                began = perf_counter()
             try:
                 if (iteration := self._learner.iteration()) != self._bookmark.iteration:
                     self._bookmark.iteration = iteration
                     watch.end_iteration()
             except Exception as error:
                 watch.fail(error)
-            watch.begin_update(model.num_timesteps)
+            watch.begin_update(began, model.num_timesteps)
 
     def _bring_news(self) -> None:
-        self._feed.catch_up()
-        self._feed.report_episodes()
+        self.feed.catch_up()
+        self.feed.report_episodes()
         self._learner.before_saving()
 
 

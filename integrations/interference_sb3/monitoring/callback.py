@@ -90,16 +90,17 @@ class InterferenceCallback(BaseCallback):
         self._watch: Watch | None = None
         self._attachment: Attachment | None = None
         self._steps_to_skip = 0
+        self._note_step: Callable[[dict[str, Any]], None] | None = None
         self._saw_training_start = self._saw_rollout_start = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the results, and no hold on a model."""
         run, copied = self._current_run(), Run(self._settings)
         copied.history, copied.greedy = run.history, run.greedy
-        unattached = dict.fromkeys(("model", "_model_of_run", "_watch", "_attachment"))
+        links = "model", "_model_of_run", "_watch", "_attachment", "_note_step"
         return (
             vars(self)
-            | unattached
+            | dict.fromkeys(links)
             | {"_run": copied, "_bookmark": None, "locals": {}, "globals": {}}
         )
 
@@ -174,14 +175,26 @@ class InterferenceCallback(BaseCallback):
     def _on_step(self) -> bool:
         self._steps_to_skip -= 1
         if self._steps_to_skip <= 0:
-            if not self._saw_training_start:
-                raise ValueError(_NOT_STARTED)
-            if not self._saw_rollout_start:
-                raise ValueError(_NESTED)
-            if self._attachment is not None:
-                self._steps_to_skip = self._attachment.on_step(self.locals) or 1
-                return not (self._stop_on and self._must_stop())
+            return self._look()
+        if self._note_step:
+            try:
+                self._note_step(self.locals)
+            except Exception as error:
+                self._steps_to_skip = 0
+                cast(Watch, self._watch).fail(error)
         return True
+
+    def _look(self) -> bool:
+        """The step at which more is to do than to take note of it."""
+        if not self._saw_training_start:
+            raise ValueError(_NOT_STARTED)
+        if not self._saw_rollout_start:
+            raise ValueError(_NESTED)
+        if self._attachment is None:
+            return True
+        self._steps_to_skip = self._attachment.on_step(self.locals) or 1
+        self._note_step = self._attachment.feed.note_step
+        return not (self._stop_on and self._must_stop())
 
     def _on_rollout_end(self) -> None:
         if self._attachment is not None:
@@ -201,7 +214,7 @@ class InterferenceCallback(BaseCallback):
         return bool(kinds)
 
     def _detach(self, has_ended: bool = False, is_piece: bool = False) -> None:
-        attachment, self._attachment = self._attachment, None
+        attachment, self._attachment, self._note_step = self._attachment, None, None
         if attachment is not None:
             attachment.close(has_ended, is_piece)
             _attached.discard(self)

@@ -1,11 +1,14 @@
 """Bring a model's transitions, episode returns and timesteps to the watch."""
 
+from collections import deque
+from collections.abc import Callable
+from statistics import median_low
+from time import perf_counter
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from interference_monitor import Settings, Transitions, Watch, map_observations
+from interference_monitor import Settings, Transitions, Watch
 from interference_sb3 import internals
 from interference_sb3.monitoring.buffers import BufferReader, ReadingPosition
 from interference_sb3.monitoring.sequences import SequenceReader, is_recurrent
@@ -14,10 +17,14 @@ from interference_sb3.monitoring.steps import StepReader
 # How late a finished window may be written when no update follows it.
 _IDLE_STEPS = 64
 _MOST_STEPS, _BYTES_AT_ONCE = 256, 200_000
+_TIMED_NOTES = 9
 
 
 class Feed:
     """Brings the time and episode returns, which is all that a monitor with an `eval_set` needs."""
+
+    note_step: Callable[[dict[str, Any]], None] | None = None
+    """To be called instead at the steps that `on_step` leaves out."""
 
     def __init__(self, model: Any, watch: Watch) -> None:
         self._model, self._watch = model, watch
@@ -59,40 +66,39 @@ class Feed:
 
 
 class RolloutFeed(Feed):
-    """Sees every step, so it only copies them there, and hands them on many at a time."""
+    """Must see every step, so it only has them noted, and hands them on many at a time."""
 
     def __init__(self, model: Any, watch: Watch) -> None:
         super().__init__(model, watch)
         self._reader = (SequenceReader if is_recurrent(model) else StepReader)(model)
-        self._steps: list[tuple[Any, ...]] = []
-        self._most, self._steps_to_look, self._timestep = 1, 1, 0
+        self._most, self._steps_held, self._steps_between = 1, 0, 0
+        self._times: deque[float] = deque(maxlen=_TIMED_NOTES)
 
     def on_step(self, loop: dict[str, Any]) -> int:
-        if self._watch.is_measuring:
-            self._steps.append(self._reader.read(loop))
-            self._timestep = self._model.num_timesteps
-        self._steps_to_look -= 1
-        if not self._steps_to_look:
-            if len(self._steps) >= self._most:
-                self.catch_up()
-            self._steps_to_look = min(self._most, super().on_step(loop))
-        return 1
+        self.note_step = self._reader.note if self._watch.is_measuring else None
+        if self.note_step:
+            began = perf_counter()
+            self.note_step(loop)
+            # Timing every note would add half to its cost, so these stand for those in between.
+            self._times.append(perf_counter() - began)
+            self._watch.count_time(self._steps_between * median_low(self._times))
+        self._steps_held += self._steps_between + 1
+        if self._steps_held >= self._most:
+            self.hand_over()
+        steps = min(self._most - self._steps_held, super().on_step(loop))
+        self._steps_between = steps - 1
+        return steps
 
     def catch_up(self) -> None:
         self.hand_over()
 
     def hand_over(self) -> None:
-        steps, self._steps = self._steps, []
-        if steps:
-            fields = [map_observations(_join, *field) for field in zip(*steps, strict=True)]
-            self._watch.observe(*fields, timestep=self._timestep)
+        self._steps_held = 0
+        if steps := self._reader.take():
+            self._watch.observe(*steps, timestep=self._reader.timestep)
             if self._most == 1:
-                step_bytes = Transitions(*fields).nbytes / len(steps)
+                step_bytes = Transitions(*steps).nbytes / len(steps[2]) * self._model.n_envs
                 self._most = max(2, min(_MOST_STEPS, int(_BYTES_AT_ONCE / step_bytes)))
-
-
-def _join(*parts: np.ndarray) -> np.ndarray:
-    return np.concatenate(parts)
 
 
 class ReplayFeed(Feed):

@@ -15,7 +15,7 @@ import numpy as np
 
 from interference_monitor import Normaliser, Transitions, map_observations
 from interference_sb3 import internals
-from interference_sb3.monitoring.steps import StepReader
+from interference_sb3.monitoring.steps import StepReader, Steps, joined
 
 ACTOR, CRITIC = 0, 1
 # With this much for a sequence, the default reservoir still holds about 700 transitions.
@@ -95,9 +95,20 @@ class SequenceReader(StepReader):
         )
         self._length = np.zeros(model.n_envs, dtype=np.int64)
         self._state = np.zeros_like(internals.lstm_states(model))
+        self._sequences: list[Steps] = []
 
-    def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
-        latest, actions, rewards, following, terminated = super().read(loop)
+    def note(self, loop: dict[str, Any]) -> None:
+        super().note(loop)
+        if step := super().take():
+            self._sequences.append(self._with_sequences(step))
+            self._length = np.where(loop["dones"], 0, (self._length + 1) % self._room)
+
+    def take(self) -> Steps | None:
+        sequences, self._sequences = self._sequences, []
+        return tuple(map(joined, zip(*sequences, strict=True))) or None
+
+    def _with_sequences(self, step: Steps) -> Steps:
+        latest, actions, rewards, following, terminated = step
         if (begins := self._length == 0).any():
             # A diverged network's state must not read as bad data from the environment.
             self._state[begins] = np.nan_to_num(internals.lstm_states(self._model)[begins])
@@ -110,5 +121,4 @@ class SequenceReader(StepReader):
         earlier, state = map_observations(np.copy, self._earlier), self._state.copy()
         now = _joined(latest, earlier, self._length, state)
         after = _joined(following, earlier, self._length + 1, state)
-        self._length = np.where(loop["dones"], 0, (self._length + 1) % self._room)
         return now, actions, rewards, after, terminated

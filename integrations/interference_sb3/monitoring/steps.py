@@ -1,53 +1,93 @@
 """Transitions of an on-policy model, from its rollout loop."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from interference_sb3.internals import has_raw_observations, has_raw_rewards, last_observations
+from interference_monitor import map_observations
+from interference_sb3.internals import LAST_OBSERVATIONS, has_raw_observations, has_raw_rewards
+
+type Steps = tuple[Any, ...]
+"""The five parts of transitions, step by step and within a step env by env."""
 
 
 class StepReader:
-    """Reads steps before SB3 adds γ·V to truncated rewards."""
+    """Notes steps before SB3 adds γ·V to truncated rewards.
+
+    `note` runs at every step on cold caches, so whatever can wait is done in bulk by `take`.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model, self._fields = model, vars(model)
-        self._wrapper = model.get_vec_normalize_env()
-        self._unnormalise = getattr(self._wrapper, "norm_obs", False) and has_raw_observations(
-            model
-        )
-        self._raw_rewards = getattr(self._wrapper, "norm_reward", False) and has_raw_rewards(model)
+        wrapper = self._wrapper = model.get_vec_normalize_env()
+        self._unnormalise = getattr(wrapper, "norm_obs", False) and has_raw_observations(model)
+        self._raw_rewards = getattr(wrapper, "norm_reward", False) and has_raw_rewards(model)
         self._observations = (
-            self._wrapper.get_original_obs()
-            if self._unnormalise
-            else last_observations(self._fields)
+            wrapper.get_original_obs() if self._unnormalise else self._fields[LAST_OBSERVATIONS]
         )
-        self._copy: Any = copy.deepcopy if isinstance(self._observations, dict) else np.array
+        self._copy: Any = _copy_dict if isinstance(self._observations, dict) else np.array
+        self._noted: list[tuple[Any, ...]] = []
+        self.timestep: int = model.num_timesteps
+        """Of the last step that was noted."""
 
-    def read(self, loop: dict[str, Any]) -> tuple[Any, ...]:
-        """Copies of the parts of a transition, from the loop's local variables."""
+    def note(self, loop: dict[str, Any]) -> None:
+        """Copy a step from the loop's local variables."""
         if self._unnormalise:
-            observations, self._observations = self._observations, self._wrapper.get_original_obs()
+            seen, following = self._observations, self._wrapper.get_original_obs()
+            self._observations = following
         else:
-            observations, self._observations = last_observations(self._fields), loop["new_obs"]
-        following, terminated = self._copy(self._observations), np.array(loop["dones"])
-        if True in terminated.tolist():
-            for env in np.flatnonzero(terminated).tolist():
-                info = loop["infos"][env]
-                last = info.get("terminal_observation")
-                if last is not None:
-                    terminated[env] = not info.get("TimeLimit.truncated", False)
-                    last = self._wrapper.unnormalize_obs(last) if self._unnormalise else last
-                    _set_one(following, env, last)
+            seen, following = (
+                self._copy(self._fields[LAST_OBSERVATIONS]),
+                self._copy(loop["new_obs"]),
+            )
         rewards = self._wrapper.get_original_reward() if self._raw_rewards else loop["rewards"]
-        actions = loop.get("clipped_actions", loop["actions"])
-        return self._copy(observations), np.array(actions), np.array(rewards), following, terminated
+        dones, self.timestep = loop["dones"].tolist(), self._model.num_timesteps
+        self._noted.append(
+            (
+                seen,
+                np.array(loop["clipped_actions" if "clipped_actions" in loop else "actions"]),
+                rewards.tolist(),
+                following,
+                dones,
+                self._ends(dones, loop["infos"]) if True in dones else (),
+            )
+        )
+
+    def take(self) -> Steps | None:
+        """All that was noted since the last call."""
+        noted, self._noted = self._noted, []
+        if not noted:
+            return None
+        seen, actions, rewards, following, dones, ends = zip(*noted, strict=True)
+        reached, terminated = joined(following), np.array(dones, dtype=bool).ravel()
+        for step, of_step in enumerate(ends):
+            for env, last, is_truncated in of_step:
+                row = step * len(dones[0]) + env
+                terminated[row] = not is_truncated
+                _set_one(reached, row, last)
+        return joined(seen), joined(actions), np.ravel(rewards), reached, terminated
+
+    def _ends(self, dones: list[bool], infos: Any) -> list[tuple[int, Any, bool]]:
+        """Of each ended episode: its environment, its last observation and whether it was cut."""
+        copy = self._wrapper.unnormalize_obs if self._unnormalise else self._copy
+        return [
+            (env, copy(last), info.get("TimeLimit.truncated", False))
+            for env, info in enumerate(infos)
+            if dones[env] and (last := info.get("terminal_observation")) is not None
+        ]
 
 
-def _set_one(observations: Any, env: int, value: Any) -> None:
+def joined(parts: Any) -> Any:
+    return map_observations(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _copy_dict(observations: dict[str, Any]) -> Any:
+    return map_observations(np.array, observations)
+
+
+def _set_one(observations: Any, row: int, value: Any) -> None:
     if isinstance(observations, dict):
         for key, array in observations.items():
-            _set_one(array, env, value[key])
+            _set_one(array, row, value[key])
     else:  # Undoing the normalisation leaves whole numbers a little off.
-        observations[env] = np.rint(value) if observations.dtype.kind in "iu" else value
+        observations[row] = np.rint(value) if observations.dtype.kind in "iu" else value
