@@ -6,6 +6,7 @@ import pytest
 
 from interference_monitor import cli
 from interference_monitor.studies import read_spec
+from interference_monitor.studies.arguments import check_trial
 
 CLEAN = """seeds = 2
 [settings]
@@ -130,6 +131,15 @@ def test_other_spellings_mean_the_same(read, variant):
 def test_mistakes_are_named(read, old, new, message):
     with pytest.raises(ValueError, match=message):
         read(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize("future", ["", "from __future__ import annotations"])
+def test_a_trial_may_name_types_that_only_a_type_checker_imports(future):
+    module = {}
+    source = "def trial(seed, folder: Path, steps: int, sizes: list[np.int64], name: Name): ..."
+    exec(f"{future}\n{source}", module)
+    checked = check_trial(module["trial"], {"steps": 1e3, "sizes": [2], "name": "a"})
+    assert repr(checked) == "{'steps': 1000, 'sizes': [2], 'name': 'a'}"
 
 
 def test_other_encodings_and_huge_input_are_refused(read):

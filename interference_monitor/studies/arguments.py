@@ -4,15 +4,16 @@ import difflib
 import functools
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 
 def check_trial(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The check of a trial that has no `check` attribute. With `**` it takes any further key."""
-    is_open = inspect.getfullargspec(function).varkw is not None
+    is_open = any(p.kind is p.VAR_KEYWORD for p in _signature(function).parameters.values())
     named = {n: x for n, x in given.items() if n in _parameters(function) or not is_open}
     return {**given, **checked_arguments([function], named, reserved=("seed", "folder"))}
 
@@ -50,11 +51,18 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], prefix: str = "")
             raise ValueError(f"Unknown key `{prefix}{name}`. {hint}")
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    annotated: Any = function
+    annotated = annotated.__init__ if inspect.isclass(function) else annotated
+    hints = get_type_hints(annotated, include_extras=True, format=Format.FORWARDREF)
     return {
-        name: parameter
-        for name, parameter in inspect.signature(function, eval_str=True).parameters.items()
+        name: parameter.replace(annotation=hints.get(name, parameter.annotation))
+        for name, parameter in _signature(function).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         and not name.startswith("_")
     }
@@ -70,6 +78,8 @@ def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
         return value
     try:
         typed = _adapter(parameter.annotation).validate_python(value)
+    except PydanticUserError:  # The type is imported only for type checkers.
+        return value
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input", "It")
         if isinstance(value, list):
