@@ -19,7 +19,8 @@ from interference_monitor import Transitions, read_record, watch
 from interference_monitor.evaluation.evaluator import Evaluator
 from interference_monitor.results.outputs import Outputs
 from interference_sb3 import InterferenceCallback
-from interference_sb3.monitoring import attachment
+from interference_sb3.monitoring import attachment, feeds
+from interference_sb3.monitoring.steps import StepReader
 from reference import dqn_reference
 from runs import (
     Every,
@@ -262,6 +263,26 @@ def test_overhead_counts_starting_and_closing_but_no_idle_time(monkeypatch):
     now[0] += 1_000
     callback.close()
     assert callback.summary().overhead == pytest.approx((3 + 2) / 20)
+
+
+def test_overhead_counts_the_copying_of_every_on_policy_step(monkeypatch):
+    now, note, train = [1.0], StepReader.note, PPO.train
+
+    def noting(self, loop):
+        now[0] += 1
+        note(self, loop)
+
+    def training(self):
+        now[0] += 100 * self.n_steps
+        train(self)
+
+    for module in (watch, attachment, feeds):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(StepReader, "note", noting)
+    monkeypatch.setattr(PPO, "train", training)
+    callback = InterferenceCallback(window=640)
+    small(PPO, n_epochs=1).learn(640, callback=callback)
+    assert callback.summary().overhead == pytest.approx(1 / 100, rel=0.1)
 
 
 def test_ctrl_c_during_a_measurement_loses_no_update(monkeypatch):

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interference_monitor import History, RunInfo, measures
+from interference_monitor import History, RunInfo, Settings, Workload, measures
 from interference_monitor.diagnosis import summarise
 from interference_monitor.evaluation.changes import Measurements
 from interference_monitor.results.curves import curves_of
 from interference_monitor.results.history import packed_type
+from interference_monitor.sampling import budget
 from interference_monitor.sampling.schedule import Schedule, Update
 from interference_monitor.sampling.statistics import mean_of_all, tail_of_all
 from interference_sb3 import InterferenceCallback
@@ -76,6 +77,22 @@ def test_the_tail_of_a_share_does_not_read_low_and_knows_its_error(one_in):
     np.testing.assert_allclose(
         (abs(estimates - true) < 1.645 * errors).mean(axis=0), 0.9, atol=0.05
     )
+
+
+def test_the_interval_of_a_mean_is_wider_for_a_handful_of_updates():
+    """Without that it would hold in 76% of these cases."""
+    values = np.random.default_rng(0).exponential(size=(4_000, 6))
+    estimate = mean_of_all(values, np.full(6, 100))
+    assert np.mean(abs(estimate.of(values) - 1) < 1.645 * np.sqrt(estimate.variance)) > 0.82
+
+
+@pytest.mark.parametrize(("updates", "fewest"), [(3_000, 48), (12_000, 90), (10**6, 4_000)])
+def test_the_fixed_costs_of_a_run_never_crowd_out_its_measured_updates(updates, fewest):
+    """A network of 256×256, where measuring an update takes as long as three updates."""
+    workload = Workload(256, env_steps=2)
+    sizes = budget.Sizes(132e3, 264e3, 132e3, 1, 270_000, 810_000, 50, 100, False, workload)
+    plan = budget.plan(Settings(), sizes, 3_600, budget.Pace(2_000, 1_000, updates))
+    assert fewest <= round(plan.share * updates) < 2 * fewest
 
 
 def test_a_window_knows_how_many_updates_it_has():

@@ -23,8 +23,7 @@ _SHORT_RUN_BUDGET = 250_000
 """A run of a second or two may spend nearly this many microseconds, to give its curves a shape."""
 _LEAST_FOR_UPDATES = 0.012
 """The share that measured updates get whatever the rest takes. With less, tails read low."""
-_THIN_RUN, _MORE_FOR_A_THIN_RUN = 120, 0.012
-"""A run that would measure fewer updates may go over the budget by this share."""
+_ENOUGH_IN_A_RUN, _FEWEST_IN_A_RUN = 120, 48
 # Findings wait for a window's end, so one is widened only twofold, or up to this many steps.
 _WIDEST = 4_000
 _GOOD_QUEUE, _FEW_POINTS = 12, 8
@@ -153,8 +152,16 @@ def plan(settings: Settings, sizes: Sizes, each: float, pace: Pace) -> Plan:
     if _FEW_POINTS * window < _SHORT_RUN_BUDGET / 2:  # A short run still needs some points.
         widths = round(min(widths, max(1, pace.run / pace.window / _FEW_POINTS)))
     left -= window / (widths * pace.window)
-    for_a_thin_run = min(_THIN_RUN * each / pace.run, left + _MORE_FOR_A_THIN_RUN * training)
-    return Plan(min(1, max(left, spare / 2, least, for_a_thin_run) / each), widths)
+    for_updates = max(left, spare / 2, least, _for_a_thin_run(each, pace, left + least))
+    return Plan(min(1, for_updates / each), widths)
+
+
+def _for_a_thin_run(each: float, pace: Pace, most: float) -> float:
+    """The time per update that gets a run enough measured ones, if `most` or a moment pays that."""
+    enough = min(_ENOUGH_IN_A_RUN * each / pace.run, most)
+    if ENOUGH_FOR_A_TAIL * each > _SHORT_RUN_BUDGET:
+        return enough
+    return max(enough, min(_FEWEST_IN_A_RUN * each, _SHORT_RUN_BUDGET) / pace.run)
 
 
 def measuring_time(sizes: Sizes, rows: int, misses: Misses, is_scored: bool) -> float:
