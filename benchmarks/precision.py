@@ -24,7 +24,7 @@ class Case(NamedTuple):
     env: str
     steps: int
     seed: int = 0
-    monitors: int = 16
+    monitors: int = 12
     checked_updates: int = 160
     reference_probe: int = 1_024
     """For the monitor that measures every update."""

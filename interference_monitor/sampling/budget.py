@@ -9,7 +9,7 @@ from interference_monitor.settings import Settings
 from interference_monitor.td import Workload
 
 PROBE_SIZES = (128, 192, 256, 384, 512, 768, 1_024)
-_FIRST_PROBE = 384
+_FIRST_SCORED_PROBE = 384
 COMPANION_ROWS = 128
 # When a target changes after a long rest, TD errors are for a while a hundred times their usual
 # size. The updates of that while get a probe of their own.
@@ -102,7 +102,9 @@ class Plan(NamedTuple):
     """How many go into a window, where the work at its end would take too much of the budget."""
 
 
-def probe_size(settings: Settings, transition_bytes: int, past: int, needed: float | None) -> int:
+def probe_size(
+    settings: Settings, transition_bytes: int, past: int, needed: float | None, is_scored: bool
+) -> int:
     """The smallest that is precise enough. A short past is taken whole, unless it is of images.
 
     :param needed: the size that would be just precise enough, once a probe has shown it.
@@ -112,7 +114,8 @@ def probe_size(settings: Settings, transition_bytes: int, past: int, needed: flo
     sizes = [size for size in PROBE_SIZES if size * transition_bytes <= _MAX_PROBE_BYTES]
     sizes = sizes or list(PROBE_SIZES[:1])
     if transition_bytes <= _SMALL_TRANSITION_BYTES:
-        needed = sizes[-1] if past <= sizes[-1] else needed or _FIRST_PROBE
+        first = _FIRST_SCORED_PROBE if is_scored else sizes[-1]
+        needed = sizes[-1] if past <= sizes[-1] else needed or first
     size = next((size for size in sizes if size >= (needed or 0)), sizes[-1])
     return min(size, settings.reservoir_size or size)
 
@@ -121,6 +124,11 @@ def queue_length(settings: Settings, snapshot_bytes: int) -> int:
     """How many updates may wait to be measured together."""
     by_values = _MAX_QUEUE_VALUES // (fixed_size(settings) or PROBE_SIZES[-1])
     return max(1, min(_MAX_QUEUE, _MAX_QUEUE_BYTES // snapshot_bytes, by_values))
+
+
+def are_scored(updates: int) -> bool:
+    """Whether a probe for this many updates is worth a second round."""
+    return updates >= 2 * _UPDATES_PER_CANDIDATE
 
 
 def candidate_count(probe_size: int, updates: int) -> int:
@@ -168,7 +176,7 @@ def measuring_time(sizes: Sizes, rows: int, misses: Misses, is_scored: bool) -> 
     """Of one update, on a probe of this many `rows`."""
     flops = sizes.staged_flops + misses.start * sizes.value_flops
     flops += misses.target * sizes.target_flops
-    if is_scored and sizes.queue_length >= 2 * _UPDATES_PER_CANDIDATE:
+    if is_scored and are_scored(sizes.queue_length):
         scored = min(1 / _UPDATES_PER_CANDIDATE, _MAX_CANDIDATES / rows / ENOUGH_FOR_A_TAIL)
         flops += scored * 2 * (sizes.value_flops + sizes.target_flops)
     calls = sizes.module_calls * (1 + misses.start) + misses.target

@@ -46,7 +46,8 @@ class Chooser:
 
     def plan(self, past: int, pace: budget.Pace) -> None:
         """Set the share, for a `past` of this many transitions."""
-        rows, misses = self._probe_size(past), budget.Misses(*self._misses.tolist())
+        rows = self._probe_size(past, self._sizes.queue_length)
+        misses = budget.Misses(*self._misses.tolist())
         is_scored = self._settings.eval_set is None and past > rows
         rows = rows if self._settings.eval_set else min(rows, round(past * budget.MAX_GROWTH))
         schedule, each = self.schedule, budget.measuring_time(self._sizes, rows, misses, is_scored)
@@ -69,7 +70,7 @@ class Chooser:
         )
 
     def draw_candidates(self, reservoir: Reservoir, queue: Sequence[Update]) -> Candidates:
-        size = self._probe_size(queue[-1].transitions)
+        size = self._probe_size(queue[-1].transitions, len(queue))
         count = budget.candidate_count(size, len(queue))
         return self._sampler.draw_candidates(reservoir, count, size)
 
@@ -97,6 +98,7 @@ class Chooser:
             return "all past transitions"
         return f"{size:,} weighted ones that stand for all past transitions"
 
-    def _probe_size(self, past: int) -> int:
-        needed = self._sampler.size_needed
-        return budget.probe_size(self._settings, self._sizes.transition_bytes, past, needed)
+    def _probe_size(self, past: int, updates: int) -> int:
+        is_scored, each = budget.are_scored(updates), self._sizes.transition_bytes
+        needed = self._sampler.size_needed.get(is_scored)
+        return budget.probe_size(self._settings, each, past, needed, is_scored)

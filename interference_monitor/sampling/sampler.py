@@ -67,7 +67,8 @@ class ProbeSampler:
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         self._error_by_kind = np.full(KINDS, np.nan)
-        self.size_needed: float | None = None
+        self.size_needed: dict[bool, float] = {}
+        """By whether a probe is scored, since one that is not needs far more transitions."""
 
     def draw_candidates(self, reservoir: Reservoir, count: int, probe_size: int) -> Candidates:
         """The first round needs no network: terminal and rewarded transitions tend to stay hard."""
@@ -129,7 +130,8 @@ class ProbeSampler:
             unseen = max(1 - PAPER_SIZE / probe.reservoir.settled, _LEAST_UNSEEN)
             allowed = _ERROR_RATIO**2 * spread / PAPER_SIZE * unseen
             needed = min(len(probe.weights) * variance / allowed, _MOST_NEEDED)
-            self.size_needed = (needed + (self.size_needed or needed)) / 2
+            is_scored = probe.regression is not None
+            self.size_needed[is_scored] = (needed + self.size_needed.get(is_scored, needed)) / 2
 
     def _expected_errors(self, counts: np.ndarray) -> np.ndarray:
         """A kind not met before is taken to be the harder the rarer it is."""
