@@ -131,7 +131,9 @@ class ProbeSampler:
             allowed = _ERROR_RATIO**2 * spread / PAPER_SIZE * unseen
             needed = min(len(probe.weights) * variance / allowed, _MOST_NEEDED)
             is_scored = probe.regression is not None
-            self.size_needed[is_scored] = (needed + self.size_needed.get(is_scored, needed)) / 2
+            # One probe may have been lucky, so even the first goes only half of the way.
+            before = self.size_needed.get(is_scored, len(probe.weights))
+            self.size_needed[is_scored] = (needed + before) / 2
 
     def _expected_errors(self, counts: np.ndarray) -> np.ndarray:
         """A kind not met before is taken to be the harder the rarer it is."""
