@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from time import perf_counter
 from typing import Any, Literal, Self
 
 from torch.optim import Optimizer
@@ -125,7 +124,7 @@ class InterferenceMonitor:
         watch = self._watch
         if not self._run.history.info.blocks:  # An unfit network is refused at its first update.
             watch.guard(watch.prepare, may_refuse=True)
-        watch.begin_update(perf_counter())
+        watch.begin_update()
 
     def _check_open(self, if_attached: str) -> None:
         if self._watch.is_closed:

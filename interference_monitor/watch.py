@@ -192,13 +192,14 @@ class Watch:
         if self._step > self._run.windows.end:
             self._leave_window(self._step)
 
-    def begin_update(self, began: float, timestep: int | None = None) -> None:
+    def begin_update(self, timestep: int | None = None, began: float | None = None) -> None:
         """Save the weights if this update is to be measured. Replaces one that never ended.
 
         :param began: the `perf_counter` at which the caller's hook was entered.
         """
         if self.is_closed:
             return
+        began = perf_counter() if began is None else began
         progress, self._is_begun = self._progress, False
         if timestep is not None:
             progress.timestep = timestep

@@ -232,6 +232,7 @@ def test_on_policy_uses_the_value_from_before_the_rollouts_updates(algorithm):
     reference = Reference(model.policy.optimizer, model.policy, values, targets, blocks)
     callback = InterferenceCallback.paper()
     model.learn(96, callback=[callback, freeze])
+    assert callback.transitions.rewards.dtype == np.float32
     reference.check(callback.history)
 
 

@@ -181,6 +181,15 @@ def test_the_probe_grows_where_transitions_differ_at_random():
     assert size(Lottery()) > 2 * size("CartPole-v1")
 
 
+def test_a_few_updates_do_not_get_the_small_probe_that_a_second_round_would_allow():
+    def size(measure_every):
+        callback = InterferenceCallback(measure_every=measure_every, window=500)
+        small(env="Acrobot-v1", train_freq=20).learn(3_000, callback=callback)
+        return int(callback.history.info.rows.split()[0].replace(",", ""))
+
+    assert size(measure_every=10) > 1.9 * size(measure_every=1)
+
+
 def test_updates_after_a_targets_long_rest_get_a_probe_of_their_own(monkeypatch):
     starts, load = [], Evaluator.load
 

@@ -207,6 +207,16 @@ def test_stop_on_ends_learn_at_the_named_kinds_only():
         InterferenceCallback(stop_on="crash")
 
 
+def test_stop_on_ends_an_on_policy_run_at_the_next_step():
+    callback = InterferenceCallback(stop_on="bad_data", window=1_000)
+
+    def spoil(model):
+        if model.num_timesteps == 70:
+            callback._watch.report("bad_data", 70, field="rewards")
+
+    assert small(A2C).learn(200, callback=[Every(1, spoil), callback]).num_timesteps == 70
+
+
 def test_a_task_that_is_lost_before_the_first_window_shows():
     model = small(A2C, policy_kwargs={"net_arch": []}, learning_rate=0.0)
     balancing = torch.tensor([[0, 0, 0, 0], [0, 0, 100.0, 100.0]])

@@ -13,7 +13,7 @@ RECENT_EPISODES = 5
 FULL_STRENGTH = 1 / 3
 """From this share of the adviser's first lead up."""
 SETTLING = 8
-"""Advice fades over at most this many times as long as the student took to catch up."""
+"""Where much more can be earned, the fade takes this many times as long as catching up did."""
 LEAST_ROOM = 0.25
 """With no sign that more can be earned, the fade is as slow as for this share of the lead."""
 LET_GO_BY = 0.4

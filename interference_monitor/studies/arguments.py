@@ -57,12 +57,14 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    annotated: Any = function
-    annotated = annotated.__init__ if inspect.isclass(function) else annotated
-    hints = get_type_hints(annotated, include_extras=True, format=Format.FORWARDREF)
+    try:
+        signature, hints = inspect.signature(function, eval_str=True), {}
+    except NameError:  # A type is imported only for type checkers. The others still count.
+        signature = _signature(function)
+        hints = get_type_hints(function, include_extras=True, format=Format.FORWARDREF)
     return {
         name: parameter.replace(annotation=hints.get(name, parameter.annotation))
-        for name, parameter in _signature(function).parameters.items()
+        for name, parameter in signature.parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         and not name.startswith("_")
     }

@@ -28,7 +28,7 @@ class Bookmark:
 class Attachment:
     """Hooks on the model's optimizers. Nothing is stored on the model, and nothing is patched.
 
-    Every call from SB3 or torch goes through `Watch.guard`.
+    Every call from SB3 or torch goes through `Watch.guard`, or reports a failure to `Watch.fail`.
     """
 
     def __init__(self, model: Any, run: Run, bookmark: Bookmark, is_offline: bool) -> None:
@@ -139,7 +139,7 @@ class Attachment:
                     watch.end_iteration()
             except Exception as error:
                 watch.fail(error)
-            watch.begin_update(began, model.num_timesteps)
+            watch.begin_update(model.num_timesteps, began)
 
     def _bring_news(self) -> None:
         self.feed.catch_up()

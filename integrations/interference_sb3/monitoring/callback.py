@@ -182,6 +182,7 @@ class InterferenceCallback(BaseCallback):
             except Exception as error:
                 self._steps_to_skip = 0
                 cast(Watch, self._watch).fail(error)
+            return not (self._stop_on and self._must_stop())
         return True
 
     def _look(self) -> bool:

@@ -46,7 +46,7 @@ class StepReader:
             (
                 seen,
                 np.array(loop["clipped_actions" if "clipped_actions" in loop else "actions"]),
-                rewards.tolist(),
+                np.array(rewards),
                 following,
                 dones,
                 self._ends(dones, loop["infos"]) if True in dones else (),
@@ -65,7 +65,7 @@ class StepReader:
                 row = step * len(dones[0]) + env
                 terminated[row] = not is_truncated
                 _set_one(reached, row, last)
-        return joined(seen), joined(actions), np.ravel(rewards), reached, terminated
+        return joined(seen), joined(actions), joined(rewards), reached, terminated
 
     def _ends(self, dones: list[bool], infos: Any) -> list[tuple[int, Any, bool]]:
         """Of each ended episode: its environment, its last observation and whether it was cut."""
