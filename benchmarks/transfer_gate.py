@@ -1,6 +1,7 @@
 """How much of good advice's gain the gate keeps, and how much of bad advice's harm it removes.
 
-The gate was designed on Catch, Pendulum and CartPole, with other seeds.
+The gate was designed on Catch, Pendulum and CartPole, with other seeds. Its fade for off-policy
+models was also fitted to DQN on Acrobot.
 """
 
 import tempfile
