@@ -12,6 +12,7 @@ from interference_sb3 import InterferenceCallback
 
 TURNS = 600
 SLOW_SECONDS = 4
+_entrant = partial(Entrant, splits_training=True)
 
 
 def run(names: list[str], scale: float) -> None:
@@ -22,8 +23,8 @@ def run(names: list[str], scale: float) -> None:
     for name in names:
         workload = WORKLOADS[name]
         entrants = {
-            "bare": Entrant(workload.model),
-            "default": Entrant(workload.model, InterferenceCallback),
+            "bare": _entrant(workload.model),
+            "default": _entrant(workload.model, InterferenceCallback),
         }
         for threads in (1, 2) if workload.device == "cpu" else (1,):
             steps = round(workload.steps * scale * (workload.gain if threads > 1 else 1))
@@ -47,10 +48,12 @@ def options(names: list[str], scale: float) -> None:
 
 def _blocks(workload: Workload, scale: float) -> list[str]:
     entrants = {
-        "bare": Entrant(workload.model),
-        "again": Entrant(workload.model),
-        "layers": Entrant(workload.model, partial(InterferenceCallback, blocks="layers")),
-        "own": Entrant(workload.model, partial(InterferenceCallback, blocks=_own_blocks(workload))),
+        "bare": _entrant(workload.model),
+        "again": _entrant(workload.model),
+        "layers": _entrant(workload.model, partial(InterferenceCallback, blocks="layers")),
+        "own": _entrant(
+            workload.model, partial(InterferenceCallback, blocks=_own_blocks(workload))
+        ),
     }
     bare, *others = race(entrants, round(workload.steps * scale), TURNS, threads=1).values()
     return [f"{result.over(bare) - 1:+.1%}" for result in others]

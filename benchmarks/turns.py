@@ -35,6 +35,8 @@ class Entrant:
     """A slow entrant leaves after this long, and is compared over the turns that it ran."""
     warm_up_steps: int = 0
     """Steps that only fill the buffer before timing starts."""
+    splits_training: bool = False
+    """Also take turns within `train`. For entrants whose optimizers all step equally often."""
 
 
 @dataclass
@@ -61,7 +63,6 @@ class _TakeTurns(BaseCallback):
         super().__init__()
         self._pipe, self._steps, self._seconds_left = pipe, steps, seconds
         self._turn_ends, self._updates = steps, 0
-        register_optimizer_step_post_hook(self._on_update)
 
     def wait(self) -> None:
         self._pipe.recv()
@@ -72,7 +73,7 @@ class _TakeTurns(BaseCallback):
         self._seconds_left -= seconds
         self._pipe.send(seconds)
 
-    def _on_update(self, *_: Any) -> None:
+    def on_update(self, *_: Any) -> None:
         self._updates += 1
         if self._updates % _UPDATES_IN_A_TURN == 0:
             self.report()
@@ -128,6 +129,8 @@ def _train(pipe: Any, entrant: Entrant, steps: int, turns: int, threads: int) ->
             model.learn(entrant.warm_up_steps)
             model.learning_starts = 0
         clock = _TakeTurns(pipe, max(steps // turns, 1), entrant.seconds)
+        if entrant.splits_training:
+            register_optimizer_step_post_hook(clock.on_update)
         # Given no callback, `learn` makes this empty one.
         callbacks = [entrant.callback() if entrant.callback else ConvertCallback(None)]
         pipe.send(None)
