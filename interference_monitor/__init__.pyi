@@ -19,7 +19,7 @@ from .settings import (
     whole_number,
 )
 from .td import Batch, Learner, Normaliser, Outputs, QLearner, Randomness, Workload
-from .transitions import Transitions, as_observations, map_observations
+from .transitions import Transitions, as_observations, join_observations, map_observations
 from .watch import Watch
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "check_name",
     "described",
     "grouped",
+    "join_observations",
     "map_observations",
     "measures",
     "paper_recipe",

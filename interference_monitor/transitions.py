@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +163,11 @@ def map_observations(function: Callable[..., Any], *observations: Any) -> Any:
     if isinstance(observations[0], dict):
         return {key: function(*(part[key] for part in observations)) for key in observations[0]}
     return function(*observations)
+
+
+def join_observations(parts: Iterable[Any]) -> Any:
+    """Concatenate arrays, or dicts of arrays key by key."""
+    return map_observations(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def as_observations(name: str, value: Any) -> Observations:

@@ -262,7 +262,7 @@ def saved_progress(fields: dict[str, Any]) -> tuple[int, float]:
 
 def kept_raw_observation(fields: dict[str, Any]) -> bool | None:
     """A saved on-policy model has one only behind `VecNormalize`. None if it never took a step."""
-    if fields.get("_last_obs") is None or "_last_original_obs" not in fields:
+    if fields.get(LAST_OBSERVATIONS) is None or "_last_original_obs" not in fields:
         return None
     return fields["_last_original_obs"] is not None
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from interference_monitor.transitions import Transitions, map_observations
+from interference_monitor.transitions import Transitions, join_observations, map_observations
 
 _MAX_STEPS = 1024
 _MAX_BYTES = 8_000_000
@@ -42,7 +42,7 @@ class StagedSteps:
         steps, self._steps, self._rows = self._steps, [], 0
         if not steps:
             return None
-        return Transitions(*(map_observations(_join, *field) for field in zip(*steps, strict=True)))
+        return Transitions(*map(join_observations, zip(*steps, strict=True)))
 
     def _check(self, step: tuple[Any, ...], shapes: list[Any]) -> None:
         """A bad step is refused now, and not a thousand steps later when it is stored."""
@@ -62,7 +62,3 @@ def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return map_observations(_copy, value)
     return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
-
-
-def _join(*parts: np.ndarray) -> np.ndarray:
-    return np.concatenate(parts)

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor import Normaliser, Transitions, map_observations
+from interference_monitor import Normaliser, Transitions, join_observations, map_observations
 from interference_sb3 import internals
-from interference_sb3.monitoring.steps import StepReader, Steps, joined
+from interference_sb3.monitoring.steps import StepReader, Steps
 
 ACTOR, CRITIC = 0, 1
 # With this much for a sequence, the default reservoir still holds about 700 transitions.
@@ -105,7 +105,7 @@ class SequenceReader(StepReader):
 
     def take(self) -> Steps | None:
         sequences, self._sequences = self._sequences, []
-        return tuple(map(joined, zip(*sequences, strict=True))) or None
+        return tuple(map(join_observations, zip(*sequences, strict=True))) or None
 
     def _with_sequences(self, step: Steps) -> Steps:
         latest, actions, rewards, following, terminated = step

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from interference_monitor import map_observations
+from interference_monitor import join_observations, map_observations
 from interference_sb3.internals import LAST_OBSERVATIONS, has_raw_observations, has_raw_rewards
 
 type Steps = tuple[Any, ...]
@@ -59,13 +59,13 @@ class StepReader:
         if not noted:
             return None
         seen, actions, rewards, following, dones, ends = zip(*noted, strict=True)
-        reached, terminated = joined(following), np.array(dones, dtype=bool).ravel()
+        reached, terminated = join_observations(following), np.array(dones, dtype=bool).ravel()
         for step, of_step in enumerate(ends):
             for env, last, is_truncated in of_step:
                 row = step * len(dones[0]) + env
                 terminated[row] = not is_truncated
                 _set_one(reached, row, last)
-        return joined(seen), joined(actions), joined(rewards), reached, terminated
+        return *map(join_observations, (seen, actions, rewards)), reached, terminated
 
     def _ends(self, dones: list[bool], infos: Any) -> list[tuple[int, Any, bool]]:
         """Of each ended episode: its environment, its last observation and whether it was cut."""
@@ -75,10 +75,6 @@ class StepReader:
             for env, info in enumerate(infos)
             if dones[env] and (last := info.get("terminal_observation")) is not None
         ]
-
-
-def joined(parts: Any) -> Any:
-    return map_observations(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _copy_dict(observations: dict[str, Any]) -> Any:
