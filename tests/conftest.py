@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from interference_sb3.inspection import trial
 from runs import EXAMPLES
+from study_files import Study
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -33,3 +35,16 @@ def _no_failure_of_the_monitor(caplog):
 @pytest.fixture(autouse=True)
 def _private_minari_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.fixture
+def study(tmp_path):
+    return Study(tmp_path)
+
+
+@pytest.fixture
+def _short_inspections(monkeypatch, tmp_path):
+    for name, value in {"GATHERED": 120, "_UPDATES": 8, "_PLAYED_STEPS": 100}.items():
+        monkeypatch.setattr(trial, name, value)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormali
 from environments import Noise
 from interference_monitor import read_record
 from interference_sb3 import FQI, ForgettingCallback
+from interference_sb3.greedy.rollouts import evaluation_env
 from runs import Every, assert_same_tables, curve, fingerprint, small
 
 
@@ -354,3 +355,20 @@ def test_a_monitored_environment_gives_the_score_before_reward_wrappers():
     callback = ForgettingCallback(eval_env, eval_freq=40, n_eval_episodes=3)
     model = small().learn(40, callback=callback)
     assert callback.history.evaluations["return"][-1] == plain_returns(model, 3)
+
+
+@pytest.mark.parametrize("limit", [20, 500])
+def test_the_batched_acrobot_is_gymnasiums(limit):
+    fast = evaluation_env("Acrobot-v1", 6, max_episode_steps=limit)
+    plain = gymnasium.make_vec("Acrobot-v1", 6, max_episode_steps=limit)
+    observations, running = plain.reset(seed=3)[0], np.ones(6, bool)
+    np.testing.assert_array_equal(fast.reset(seed=3)[0], observations)
+    goals = 0
+    while running.any():
+        actions = np.where(observations[:, 5] > 0, 2, 0)
+        ours, (observations, *theirs) = fast.step(actions), plain.step(actions)
+        for got, expected in zip(ours[:4], [observations, *theirs], strict=False):
+            np.testing.assert_allclose(got[running], expected[running], atol=1e-5)
+        goals += (running & theirs[1]).sum()
+        running &= ~(theirs[1] | theirs[2])
+    assert goals == (6 if limit == 500 else 0)

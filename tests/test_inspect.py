@@ -1,61 +1,35 @@
 """`inspect` on real checkpoints. Their weights are set by hand, so that no test needs luck."""
 
 import itertools
-import pickle
 import random
 import subprocess
 import sys
-import textwrap
 import zipfile
-import zlib
-from importlib import import_module
-from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from sb3_contrib import ARS, RecurrentPPO
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import (
-    DummyVecEnv,
-    SubprocVecEnv,
-    VecFrameStack,
-    VecMonitor,
     VecNormalize,
 )
 
 import interference_sb3
 from environments import Noise
+from inspecting import contents, inspected, kinds, short_pole
 from interference_monitor.cli import main
 from interference_monitor.diagnosis import Cause
 from interference_sb3 import inspect_checkpoints, steady
-from interference_sb3.greedy.rollouts import random_actions
-from interference_sb3.inspection import trial
-from interference_sb3.inspection.files import Skimmed
 from runs import ALGORITHMS, CRITICS, small
+
+pytestmark = pytest.mark.usefixtures("_short_inspections")
 
 OURS = [interference_sb3.DQN, interference_sb3.FQI, interference_sb3.API]
 STEADY = [getattr(steady, name) for name in steady.__all__]
-
-
-@pytest.fixture(autouse=True)
-def _short_trials(monkeypatch, tmp_path):
-    for name, value in {"GATHERED": 120, "_UPDATES": 8, "_PLAYED_STEPS": 100}.items():
-        monkeypatch.setattr(trial, name, value)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
-
-def short_pole(scale=1.0):
-    env = gymnasium.make("CartPole-v1", max_episode_steps=100)
-    space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))
-    return gymnasium.wrappers.TransformObservation(env, lambda seen: scale * seen, space)
 
 
 def pole_model(skill, timestep=10_000, env=None, **settings):
@@ -66,19 +40,6 @@ def pole_model(skill, timestep=10_000, env=None, **settings):
     model.ep_info_buffer.clear()
     model.num_timesteps = timestep
     return model
-
-
-def inspected(model, env=short_pole, **options):
-    model.save("model")
-    return inspect_checkpoints("model", env, progress=False, **options).summary
-
-
-def kinds(summary):
-    return [finding.kind for finding in summary.findings]
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize(
@@ -202,14 +163,6 @@ def test_bad_data_is_found_in_the_environment(field):
     assert (first.kind, first.evidence.split()[-1]) == ("bad_data", f"{field}.")
 
 
-def test_bad_data_is_found_in_a_buffer():
-    model = small(DQN, short_pole()).learn(40)
-    model.replay_buffer.rewards[7] = np.nan
-    model.save_replay_buffer("buffer")
-    assert "bad_data" not in kinds(inspected(model))
-    assert kinds(inspected(model, buffer="buffer.pkl"))[0] == "bad_data"
-
-
 def test_schedules_stay_where_they_were_saved(monkeypatch):
     rates = []
 
@@ -225,152 +178,6 @@ def test_schedules_stay_where_they_were_saved(monkeypatch):
     rates.clear()
     assert "nearly run out" in " ".join(inspected(model).info.notes)
     np.testing.assert_allclose(rates, [1e-4] * 8)
-
-
-def test_a_large_buffer_is_checked_without_its_data_and_refused_before_any_episode(monkeypatch):
-    model = small(DQN, buffer_size=200_000).learn(32)
-    model.replay_buffer.observations[-1] = 7
-    model.save_replay_buffer("buffer")
-    seen, load = [], DQN.load_replay_buffer
-
-    def noting(model, source):
-        load(model, source)
-        seen.append(isinstance(source, Skimmed) or model.replay_buffer.observations[-1].mean())
-
-    monkeypatch.setattr(DQN, "load_replay_buffer", noting)
-    assert inspected(model, "CartPole-v1", buffer="buffer").measured
-    assert seen == [True, 7]
-    file = Path("buffer.pkl")
-    file.write_bytes(file.read_bytes()[:2_000_000])
-    monkeypatch.setattr(trial, "play", None)
-    with pytest.raises(ValueError, match="cannot be read as a replay buffer"):
-        inspected(model, "CartPole-v1", buffer="buffer")
-
-
-def test_skimming_reads_all_but_large_arrays():
-    array, few = np.random.default_rng(0).random(500_000), np.arange(50_000)
-    with Path("arrays").open("wb") as file:  # `dumps` would leave a copy in freed memory.
-        pickle.dump([array, few], file, pickle.HIGHEST_PROTOCOL)
-    with Skimmed(Path("arrays")) as file:
-        skimmed, kept = pickle.load(file)
-    assert skimmed.shape == array.shape
-    assert (skimmed == array).mean() < 0.5
-    np.testing.assert_array_equal(kept, few)
-
-
-class Compressed(ReplayBuffer):
-    def __getstate__(self):
-        return zlib.compress(pickle.dumps(vars(self)), level=0)
-
-    def __setstate__(self, state):
-        vars(self).update(pickle.loads(zlib.decompress(state)))
-
-
-def test_a_buffer_that_cannot_be_skimmed_is_not_refused():
-    model = small(DQN, buffer_size=100_000, replay_buffer_class=Compressed).learn(32)
-    model.save_replay_buffer("buffer")
-    assert inspected(model, "CartPole-v1", buffer="buffer").measured
-
-
-def test_a_checkpoints_own_statistics_and_buffer_are_found():
-    def env():
-        return short_pole(1e5)
-
-    saver = CheckpointCallback(64, "saved", save_replay_buffer=True, save_vecnormalize=True)
-    model = small(DQN, VecNormalize(make_vec_env(env, 2))).learn(130, saver)
-    summary = inspect_checkpoints("saved", env, progress=False).summary
-    assert summary.buffer.name == "rl_model_replay_buffer_128_steps.pkl"
-    assert "bad_scale" not in kinds(summary)
-    assert "bad_scale" in kinds(inspected(model, env))
-
-
-def test_a_function_with_its_own_vecnormalize_gets_the_saved_statistics():
-    def env():
-        return VecFrameStack(VecNormalize(make_vec_env(lambda: short_pole(1e5), 2)), 2)
-
-    model = small(PPO, env()).learn(64)
-    statistics = model.get_vec_normalize_env()
-    statistics.obs_rms.var /= 1e8
-    statistics.clip_obs = 1e9
-    statistics.save("statistics.pkl")
-    assert "bad_scale" in kinds(inspected(model, env, vecnormalize="statistics"))
-    with pytest.raises(ValueError, match="no statistics yet"):
-        inspected(model, env)
-
-
-@pytest.mark.parametrize("kind", ["function", "vector", "workers", "ready"])
-def test_the_logs_of_training_are_kept(kind, tmp_path):
-    workers = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
-    make = {
-        "vector": lambda: VecMonitor(DummyVecEnv([short_pole]), "logs/all"),
-        "workers": lambda: make_vec_env(short_pole, monitor_dir="logs", **workers),
-    }.get(kind, lambda: Monitor(short_pole(), "logs/one"))
-    env = make()
-    model = small(A2C, env).learn(128)
-    logs = contents(tmp_path / "logs")
-    assert inspected(model, env if kind == "ready" else make).measured
-    assert contents(tmp_path / "logs") == logs
-    model.learn(128).env.close()
-    assert contents(tmp_path / "logs") != logs
-
-
-def test_action_noise_follows_the_number_of_environments_and_episodes_may_be_left_out():
-    noise = NormalActionNoise(np.zeros(2), np.ones(2))
-    model = small(TD3, make_vec_env(lambda: Noise(continuous=True), 2), action_noise=noise)
-    model.learn(32).save("model", exclude=["ep_info_buffer"])
-    summary = inspect_checkpoints("model", Noise(continuous=True), progress=False).summary
-    assert summary.measured
-    assert "Training had 2 environments" in summary.info.notes[0]
-
-
-def test_a_ready_environment_is_left_as_it_was():
-    env = VecNormalize(make_vec_env(short_pole, 2))
-    model = small(A2C, env).learn(32)
-    count = env.obs_rms.count
-    assert inspected(model, env).measured
-    assert (env.training, env.obs_rms.count) == (True, count)
-
-
-def test_rl_zoos_folder(tmp_path, monkeypatch, capsys):
-    (tmp_path / "config.yml").write_text(
-        "CartPole-v1: {policy: MlpPolicy, n_timesteps: 64, n_steps: 16, n_envs: 2, normalize: true,"
-        " frame_stack: 2, env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper}"
-    )
-    options = "--algo a2c --env CartPole-v1 -c config.yml --save-freq 32 --eval-freq 32"
-    options += " --env-kwargs sutton_barto_reward:True"
-    monkeypatch.setattr(sys, "argv", ["train", *options.split()])
-    import_module("rl_zoo3.train").train()
-    before = contents(tmp_path)
-    capsys.readouterr()
-    main(["inspect", "logs/a2c/CartPole-v1_1"])
-    lines = capsys.readouterr().out.splitlines()
-    assert contents(tmp_path) == before
-    assert {line.split()[0] for line in lines[1:5]} == {
-        *("best_model.zip", "rl_model_32_steps.zip", "rl_model_64_steps.zip", "CartPole-v1.zip")
-    }
-    assert lines[6].endswith("CartPole-v1.zip (A2C)")
-    assert "-1 with random actions" in " ".join(" ".join(lines).split())
-
-
-@pytest.mark.parametrize("env", ["own_task:make", "own_task:OwnPole-v0"])
-def test_a_users_own_environment_and_class(env, tmp_path, capsys):
-    module = """
-        import gymnasium, stable_baselines3
-
-        def make():
-            return gymnasium.make("CartPole-v1", max_episode_steps=5)
-
-        class Mine(stable_baselines3.PPO):
-            pass
-
-        gymnasium.register("OwnPole-v0", make)
-    """
-    (tmp_path / "own_task.py").write_text(textwrap.dedent(module))
-    small(PPO).learn(16).save("model")
-    main(["inspect", "model.zip", "--env", env, "--algo", "own_task:Mine"])
-    output = capsys.readouterr().out
-    assert "model.zip (Mine)" in output
-    assert "5 with random actions" in output
 
 
 @pytest.fixture
@@ -430,18 +237,6 @@ def test_bad_input_gets_one_line(capsys):
     with pytest.raises(ValueError, match="Name it with --env"):
         inspect_checkpoints("ppo.zip")
     assert inspect_checkpoints("unmarked", "CartPole-v1", algorithm="fqi").summary
-
-
-@pytest.mark.parametrize(
-    ("space", "mask", "allowed"),
-    [
-        (gymnasium.spaces.MultiDiscrete([2, 3]), [0, 1, 1, 0, 1], {(1, 0), (1, 2)}),
-        (gymnasium.spaces.MultiBinary(3), [1, 0, 0, 1, 1, 1], {(0, 1, 0), (0, 1, 1)}),
-    ],
-)
-def test_random_play_keeps_to_the_masks(space, mask, allowed):
-    space.seed(0)
-    assert set(map(tuple, random_actions(space, 60, np.array([mask] * 60)))) == allowed
 
 
 def test_the_help_warns_of_pickles_and_does_not_wait_for_torch():

@@ -1,6 +1,5 @@
 """`interference-monitor study`, on real processes and a real Dask cluster."""
 
-import csv
 import functools
 import json
 import os
@@ -12,51 +11,19 @@ import time
 from pathlib import Path
 
 import dask
-import gymnasium
 import numpy as np
 import psutil
 import pytest
-from scipy import stats
 
-from interference_monitor import measures, read_record
 from interference_monitor.cli import main
-from interference_monitor.studies import mean, rank_correlation, read_spec, sources
+from interference_monitor.studies import read_spec, sources
 from interference_monitor.studies import study as study_module
 from interference_monitor.studies.folder import Result, open_folder
-from interference_monitor.studies.report import read_results, write_page, write_table
+from interference_monitor.studies.report import read_results, write_table
 from interference_monitor.studies.workers import run_trial
-from interference_sb3 import FQI, ForgettingCallback, InterferenceCallback
-from interference_sb3.greedy.rollouts import evaluation_env
-from interference_sb3.studies.setups import Setup
 
 BIN = Path(sys.executable).parent
 WITH_TRIALS = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-
-
-class Study:
-    def __init__(self, folder):
-        self.spec, self.out, self.diary = folder / "spec.toml", folder / "out", folder / "diary.txt"
-        self.arguments = ["study", str(self.spec), "--out", str(self.out)]
-
-    def write(self, seeds, rest):
-        head = f"trial = 'trials:noted'\nseeds = {seeds}\n[settings]\ndiary = '{self.diary}'\n"
-        self.spec.write_text(head + rest)
-
-    def starts(self):
-        lines = self.diary.read_text().splitlines() if self.diary.exists() else []
-        return [tuple(map(float, line.split())) for line in lines]
-
-    def rows(self):
-        with (self.out / "results.csv").open(encoding="utf-8-sig") as file:
-            return list(csv.DictReader(file))
-
-    def finished(self):
-        return {file: file.stat().st_mtime_ns for file in self.out.glob("runs/*/*/result.json")}
-
-
-@pytest.fixture
-def study(tmp_path):
-    return Study(tmp_path)
 
 
 @pytest.fixture
@@ -304,109 +271,3 @@ def test_other_peoples_files_and_a_running_study_are_left_alone(study, tmp_path)
     (study.out / "study.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match="Upgrade"):
         stored(study, 1, "")
-
-
-def test_the_default_trial_scores_what_a_plain_run_measures(study):
-    study.spec.write_text(
-        "seeds = [3]\n[settings]\nenv = 'CartPole-v1'\nalgorithm = 'FQI'\ntimesteps = 800\n"
-        "recipe = 'both'\nevaluation.eval_freq = 100\npolicy_kwargs.net_arch = [16]"
-    )
-    main(study.arguments)
-    (row,) = study.rows()
-    monitor, greedy = InterferenceCallback.paper(), ForgettingCallback("CartPole-v1", eval_freq=100)
-    model = FQI("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [16]}, seed=3, device="cpu")
-    model.learn(800, [monitor, greedy])
-    updates, returns = monitor.history.updates, greedy.history.evaluations["return"]
-    late = updates["timestep"] > 400
-    iterations = updates["timestep"][late] // 200
-    tails = [measures.tail_mean(updates["interference"][late][iterations == k]) for k in (2, 3, 4)]
-    expected = {"return": returns[5:].mean(), "interference": max(tails)}
-    expected["forgetting"] = max(returns[:k].max() - returns[k] for k in range(5, 9))
-    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=1e-5)
-    # The past is so short that both recipes measure all of it.
-    assert float(row["default/squared_td_error"]) == pytest.approx(
-        float(row["squared_td_error"]), rel=0.2
-    )
-    assert read_record(next(study.out.glob("runs/*/seed-3"))).info.updates == 700
-    assert read_record(next(study.out.glob("runs/*/seed-3")), "default").info.updates == 700
-    assert "Greedy return" in (study.out / "report.html").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(("algorithm", "env"), [("PPO", "CartPole-v1"), ("SAC", "Pendulum-v1")])
-def test_the_default_trial_runs_other_algorithms(algorithm, env):
-    values = {"algorithm": algorithm, "env": env, "timesteps": 128, "policy_kwargs.net_arch": [8]}
-    values |= {"evaluation.eval_freq": 64, "policy_kwargs.activation_fn": "ELU"}
-    values |= {"n_steps": 64} if algorithm == "PPO" else {"train_freq": [2, "step"]}
-    result, files = run_trial("interference_sb3.studies:train", values, 0)
-    assert (result.status, result.error) == ("finished", None)
-    assert {"return", "forgetting", "interference"} <= result.figures.keys()
-    assert "interference.1.jsonl" in files
-
-
-def test_a_policy_that_turns_to_nan_has_diverged_not_failed():
-    values = {"algorithm": "PPO", "env": "CartPole-v1", "timesteps": 256, "n_steps": 64}
-    result, _ = run_trial("interference_sb3.studies:train", values | {"learning_rate": 1e30}, 0)
-    assert result.status == "diverged"
-
-
-def test_a_study_can_ask_for_apis_paper_form():
-    common = {"env": "CartPole-v1", "timesteps": 9, "policy_kwargs": {"net_arch": [4]}}
-    assert not Setup(0, algorithm="API", **common).model.paper
-    assert Setup(0, algorithm="API", paper=True, **common).model.paper
-    assert type(Setup(0, algorithm="FQI", paper=True, **common).model) is FQI
-
-
-def test_seeds_share_no_environments():
-    first, second = (Setup(n, env="CartPole-v1", timesteps=9, n_envs=3).model.env for n in (0, 1))
-    assert len(np.unique([*first.reset(), *second.reset()], axis=0)) == 6
-
-
-def test_without_chance_the_measure_is_the_true_change_for_fqi():
-    values = {"env": "CliffWalking-v1", "algorithm": "FQI", "timesteps": 420}
-    result, _ = run_trial("interference_sb3.studies:compare_with_truth", values, 0)
-    assert result.figures["td/rank_correlation"] > 0.999
-    assert result.figures["alignment/rank_correlation"] > 0.9
-
-
-def test_the_page_correlates_the_settings_means(study):
-    study.write(1, "[grid]\nx = [1, 2, 3, 4, 5, 6]")
-    spec, errors = read_spec(study.spec, ""), [3, 1, 2, 6, 4, 5]
-    with open_folder(study.out, spec) as folder:
-        for x, setting in enumerate(spec.settings, start=1):
-            figures = {"interference": 10.0**x, "forgetting": -x, "squared_td_error": errors[x - 1]}
-            folder.store(setting, 0, Result("finished", figures), {})
-        page = write_page(spec, read_results(spec, folder), folder).read_text(encoding="utf-8")
-    assert page.count(">-1.00 (-1.00 to -1.00)</td>") == 2
-    assert "<svg" in page
-
-
-def test_statistics_agree_with_plain_ones():
-    generator = np.random.default_rng(0)
-    cause = generator.normal(size=200)
-    x, y = cause + generator.normal(size=(2, 200))
-    plain = rank_correlation(x, y)
-    assert plain.value == pytest.approx(stats.spearmanr(x, y).statistic)
-    ranks = stats.rankdata([x, y, cause], axis=1)
-    left = [part - np.polyval(np.polyfit(ranks[2], part, 1), ranks[2]) for part in ranks[:2]]
-    partial = rank_correlation(x, y, given=cause)
-    assert partial.value == pytest.approx(np.corrcoef(left)[0, 1])
-    assert partial.low < 0 < partial.high < plain.low < plain.value < plain.high
-    estimate = mean(x)
-    assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * stats.sem(x), rel=0.1)
-
-
-@pytest.mark.parametrize("limit", [20, 500])
-def test_the_batched_acrobot_is_gymnasiums(limit):
-    fast = evaluation_env("Acrobot-v1", 6, max_episode_steps=limit)
-    plain = gymnasium.make_vec("Acrobot-v1", 6, max_episode_steps=limit)
-    observations, running = plain.reset(seed=3)[0], np.ones(6, bool)
-    np.testing.assert_array_equal(fast.reset(seed=3)[0], observations)
-    goals = 0
-    while running.any():
-        actions = np.where(observations[:, 5] > 0, 2, 0)
-        ours, (observations, *theirs) = fast.step(actions), plain.step(actions)
-        for got, expected in zip(ours[:4], [observations, *theirs], strict=False):
-            np.testing.assert_allclose(got[running], expected[running], atol=1e-5)
-        goals += (running & theirs[1]).sum()
-        running &= ~(theirs[1] | theirs[2])
-    assert goals == (6 if limit == 500 else 0)
