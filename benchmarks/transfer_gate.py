@@ -1,7 +1,7 @@
 """How much of good advice's gain the gate keeps, and how much of bad advice's harm it removes.
 
 The gate was designed on Catch, Pendulum and CartPole, with other seeds. Its fade for off-policy
-models was also fitted to DQN on Acrobot.
+models was also fitted to DQN on Acrobot, so that set-up has later seeds.
 """
 
 import tempfile
@@ -20,7 +20,7 @@ from benchmarks.transfer_tasks import agent, greedy_return, record
 from interference_monitor.studies import mean
 from interference_sb3 import AuxiliaryLossCallback, DistillationLoss, ImitationLoss, internals
 
-SEEDS = range(2, 10)
+SEEDS, LATER_SEEDS = range(2, 10), range(10, 18)
 STEPS = {
     ("Catch", "PPO"): 32_768,
     ("Catch", "DQN"): 28_000,
@@ -57,15 +57,19 @@ CASES = [
 ]
 
 
+def seeds(case: Case) -> range:
+    return LATER_SEEDS if case[:2] == ("Acrobot", "DQN") else SEEDS
+
+
 def run(_workloads: list[str], scale: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         tasks = list(dict.fromkeys(task for task, _ in STEPS))
         tables.header("The teachers' greedy returns", "Task", "Good", "Mediocre", "Bad")
         for row in on_all_cores(partial(train_teachers, folder, scale), tasks):
             tables.row(*row)
-        runs = [(case, seed) for case in CASES for seed in SEEDS]
+        runs = [(case, seed) for case in CASES for seed in seeds(case)]
         results = on_all_cores(partial(advised, folder, scale), runs)
-        report({case: [next(results) for _ in SEEDS] for case in CASES})
+        report({case: [next(results) for _ in seeds(case)] for case in CASES})
 
 
 def report(results: dict[Case, list[dict[str, Any]]]) -> None:

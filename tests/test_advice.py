@@ -109,6 +109,16 @@ def test_settling_lasts_longer_where_nothing_better_has_been_seen():
     assert half_way([1.0] * 4, settles=False) == half_way([0.4, 1.6] * 4, settles=True) == 0
 
 
+def test_a_lucky_streak_or_episode_does_not_cut_the_settling_short():
+    def late(returns):
+        gate = ReturnGate([1.0] * 4, settles=True)
+        return strengths(gate, [0] * 40 + returns + [1] * (160 - len(returns)))[160]
+
+    assert late([1.05] * 20) > 0.9 * late([]) > 0
+    assert late([1.1]) > 0.75 * late([])
+    assert late([1.15] * 20) == 0
+
+
 def test_a_student_that_catches_up_at_once_is_held_for_a_while_but_not_for_the_whole_run():
     result = strengths(ReturnGate([1.0] * 4, settles=True), [0] * 2 + [1] * 998)
     assert result[100] > 0.3

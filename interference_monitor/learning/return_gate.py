@@ -14,8 +14,10 @@ FULL_STRENGTH = 1 / 3
 """From this share of the adviser's first lead up."""
 SETTLING = 8
 """Where much more can be earned, the fade takes this many times as long as catching up did."""
-LEAST_ROOM = 0.25
-"""With no sign that more can be earned, the fade is as slow as for this share of the lead."""
+LEAST_HASTE = 0.25
+"""With no sign that more can be earned, the fade still has this share of that speed."""
+WELL_AHEAD = 0.1
+"""A student that is ahead by less of the first lead may be a mere copy with a lucky streak."""
 LET_GO_BY = 0.4
 """The share of the run after which a student must be free to pass a mediocre adviser."""
 NEGLIGIBLE = 0.01
@@ -85,15 +87,16 @@ class ReturnGate:
         waivable = max(adviser.mean - self._best_mean, room * lead / 2)
         goal = adviser.mean - waivable * min(passed / (LET_GO_BY * planned), 1)
         left = (goal - student.mean - adviser.error(student)) / lead
-        if student.beats(adviser):
+        if student.beats(adviser) and student.mean - adviser.mean > WELL_AHEAD * lead:
             self._longest_fade = 0.0
         elif left <= 0:
             self._longest_fade = min(self._longest_fade, SETTLING * passed)
-        fade = self._longest_fade / max(room, LEAST_ROOM)
-        fade = min(fade, planned * (1 - room * (1 - LET_GO_BY)))
+        haste = room**2  # Luck alone makes a little room, even above a perfect adviser.
+        fade = self._longest_fade / max(haste, LEAST_HASTE)
+        fade = min(fade, planned * (1 - haste * (1 - LET_GO_BY)))
         return max(
             min(left / FULL_STRENGTH, 1.0) ** 2 if left > 0 else 0.0,
-            (1 - passed / fade) ** (1 + 2 * room) if passed < fade else 0.0,
+            (1 - passed / fade) ** (1 + 2 * haste) if passed < fade else 0.0,
         )
 
 
