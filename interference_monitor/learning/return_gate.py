@@ -44,10 +44,10 @@ class ReturnGate:
     0.0
 
     :param adviser_returns: those of at least two episodes that the adviser played.
-    :param settles: also keep a strength that fades with time, until the student is clearly ahead.
-        Off-policy, its values lag behind its actions, and would lead it astray if it were let go
-        as soon as it has caught up. The fade is quicker and steeper if single episodes show that
-        much more can be earned, since only then is there something to gain by the risk.
+    :param settles: also keep a strength that fades with time, until the student is clearly ahead
+        by a tenth of the first lead. Off-policy, its values lag behind its actions, and would lead
+        it astray if it were let go as soon as it has caught up. The fade is quicker and steeper if
+        single episodes show that much more can be earned, which alone makes the risk worth it.
     """
 
     def __init__(self, adviser_returns: Sequence[float], *, settles: bool = False) -> None:
