@@ -17,6 +17,7 @@ from benchmarks import (
     scaling,
     steady,
     steady_tables,
+    study_results,
     transfer,
     transfer_cost,
     transfer_gate,
@@ -48,6 +49,7 @@ PARTS = {
     "scaling": scaling.run,
     "steady-time": steady.times,
     "steady-tables": steady_tables.run,
+    "study-results": study_results.run,
     "claims": claims.run,
     "pointwise": pointwise.run,
 }

@@ -1,4 +1,4 @@
-"""The tables and plots of docs/evidence/claims.md, from the studies' tables in results/ there."""
+"""The tables and plots on the paper's claims and API's stability, from docs/evidence/results/."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from interference_monitor.studies import mean, rank_correlation
 
 EVIDENCE = Path(__file__).parent.parent / "docs" / "evidence"
 WIDTH = "policy_kwargs.net_arch"
-METHODS = ["FQI", "API-ORL", "API-SRNN", "API-OML", "API-OnlineAware", "DQN"]
+METHODS = ["FQI", "API-ORL", "API-SRNN", "API-OML", "steady.DQN"]
+Q_RANGES = {"Acrobot-v1": (-100, 0), "CartPole-v1": (0, 100)}
+QUARTERS = [f"quarter {number}/percent/head" for number in (1, 2, 3, 4)]
 
 
 def run(_workloads: list[str], _scale: float) -> None:
@@ -21,9 +23,13 @@ def run(_workloads: list[str], _scale: float) -> None:
     runs["tiles"] = runs["policy_kwargs.features_extractor_class"].notna()
     _correlation(runs)
     _side_claims(runs)
-    _layers(_read("layers"))
-    _remedies(_read("remedies"))
+    runs = _read("remedies")
+    runs["method"] = runs["setting"].str.partition(",")[0]
+    _layers(runs)
+    _remedies(runs)
+    _against_oml(runs)
     _accuracy(_read("accuracy"))
+    _stability(_read("stability"))
 
 
 def _read(name: str) -> pd.DataFrame:
@@ -105,15 +111,17 @@ def _geometric(values: Any) -> Any:
 
 
 def _layers(runs: pd.DataFrame) -> None:
-    widths = list(runs[WIDTH].unique())
-    tables.header("The last layer's percentage of the interference", "Task", *widths)
+    columns = ["percent/head", *QUARTERS]
+    tables.header("The last layer's percentage of the interference", "Task", "Method", *columns)
     figure, axes = _figure(2)
     for axis, (env, part) in zip(axes, runs.groupby("env"), strict=True):
-        shares = [part.loc[part[WIDTH] == width, "percent/head"] for width in widths]
-        tables.row(env, *(f"{mean(share):.0f}" for share in shares))
-        _dots(axis, [width.strip("[]").replace(", ", "×") for width in widths], shares)
+        for method in METHODS[1:4]:
+            group = part[part["method"] == method]
+            tables.row(env, method, *(f"{mean(group[name]):.0f}" for name in columns))
+        shares = part.loc[part["method"] == "API-ORL", QUARTERS].to_numpy()
+        axis.plot(["1–100", "101–200", "201–300", "301–400"], shares.T, "o-", color="C0", alpha=0.6)
         axis.axhline(50, color="grey", linestyle=":")
-        axis.set(title=env, ylim=(0, 100), ylabel="Last layer's share, %")
+        axis.set(title=env, ylim=(0, 100), xlabel="Iterations", ylabel="Last layer's share, %")
     _save(figure, "layers")
 
 
@@ -124,35 +132,44 @@ def _dots(axis: Any, labels: list[str], columns: list[pd.Series]) -> None:
 
 
 def _remedies(runs: pd.DataFrame) -> None:
-    runs["method"] = runs["setting"].str.partition(",")[0]
-    columns = "Rate", "Return", "Forgetting", "Interference", "Time"
+    columns = "Rate", "In range", "Return", "Forgetting", "Interference", "Time"
     tables.header("Remedies", "Task", "Method", *columns)
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    grid = figure.subplots(3, 3, sharex=True).T
+    figure, grid = _figure(3, rows=2)
     for axes, (env, part) in zip(grid, runs.groupby("env"), strict=True):
         groups = [part[part["method"] == method] for method in METHODS]
         seconds = groups[METHODS.index("API-OML")]["cpu_seconds"].mean()
         for method, group in zip(METHODS, groups, strict=True):
-            figures = [f"{mean(group[name]):.1f}" for name in ("return", "forgetting")]
+            figures = [f"{group['learning_rate'].iloc[0]:g}", _in_range(group)]
+            figures += [f"{mean(group[name]):.1f}" for name in ("return", "forgetting")]
             figures += [f"{_geometric(group['interference']):.2g}"]
-            time = f"{group['cpu_seconds'].mean() / seconds:.2f}"
-            tables.row(env, method, f"{group['learning_rate'].iloc[0]:g}", *figures, time)
+            tables.row(env, method, *figures, f"{group['cpu_seconds'].mean() / seconds:.2f}")
         for axis, name in zip(axes, ("return", "forgetting", "interference"), strict=True):
-            labels = [method.removeprefix("API-").replace("eA", "e-\na") for method in METHODS]
+            labels = [method.removeprefix("API-").replace(".", ".\n") for method in METHODS]
             _dots(axis, labels, [group[name] for group in groups])
             axis.set(title=f"{env}: {name}")
         axes[-1].set(yscale="log", ylim=_decades(part["interference"]))
     _save(figure, "remedies")
-    tables.header("OML against each other method", "Task", "Method", "Forgetting, plus", "Times")
-    for env, part in runs.groupby("env"):
-        for method in METHODS:
-            pairs = part[part["method"] == method].merge(
-                part[part["method"] == "API-OML"], on="seed"
-            )
-            gap = mean(pairs["forgetting_y"] - pairs["forgetting_x"])
-            ratio = _geometric(pairs["interference_y"] / pairs["interference_x"])
-            if method != "API-OML":
-                tables.row(env, method, f"{gap:.1f}", f"{ratio:.2g}")
+
+
+def _in_range(runs: pd.DataFrame) -> str:
+    """How many kept the curve of their mean Q within what the rewards allow."""
+    low, high = np.transpose([Q_RANGES[env] for env in runs["env"]])
+    return f"{((low <= runs['lowest_q']) & (runs['highest_q'] <= high)).sum()} of {len(runs)}"
+
+
+def _against_oml(runs: pd.DataFrame) -> None:
+    """Runs of one seed are paired."""
+    columns = "Return, plus", "Forgetting, plus", "Interference, times"
+    for prefix, span in (("", "whole runs"), ("late/", "second halves")):
+        tables.header(f"OML against each other method, {span}", "Task", "Method", *columns)
+        for env, part in runs.groupby("env"):
+            by_method = {name: group.set_index("seed") for name, group in part.groupby("method")}
+            oml = by_method.pop("API-OML")
+            for method in filter(by_method.__contains__, METHODS):
+                ours, theirs = oml.align(by_method[method], join="inner", axis=0)
+                gaps = (ours[prefix + n] - theirs[prefix + n] for n in ("return", "forgetting"))
+                ratio = _geometric(ours[prefix + "interference"] / theirs[prefix + "interference"])
+                tables.row(env, method, *(f"{mean(gap):.1f}" for gap in gaps), f"{ratio:.2g}")
 
 
 def _accuracy(runs: pd.DataFrame) -> None:
@@ -170,3 +187,14 @@ def _accuracy(runs: pd.DataFrame) -> None:
         axis.axhline(0, color="grey", linestyle=":")
         axis.set(title=title, ylim=(-1.05, 1.05), ylabel="Rank correlation with the truth")
     _save(figure, "accuracy")
+
+
+def _stability(runs: pd.DataFrame) -> None:
+    columns = "In range", "Highest mean Q", "Late return", "Minus FQI's"
+    tables.header("API's defaults", "Task", "Setting", *columns)
+    for env, part in runs.groupby("env", sort=False):
+        fqi = part[part["algorithm"] == "FQI"].set_index("seed")["return"]
+        for setting, group in part.groupby("setting", sort=False):
+            late = group.set_index("seed")["return"]
+            figures = f"{group['highest_q'].max():.0f}", f"{mean(late):.0f}"
+            tables.row(env, setting, _in_range(group), *figures, f"{mean((late - fqi).dropna()):.0f}")
