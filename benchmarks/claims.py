@@ -197,4 +197,5 @@ def _stability(runs: pd.DataFrame) -> None:
         for setting, group in part.groupby("setting", sort=False):
             late = group.set_index("seed")["return"]
             figures = f"{group['highest_q'].max():.0f}", f"{mean(late):.0f}"
-            tables.row(env, setting, _in_range(group), *figures, f"{mean((late - fqi).dropna()):.0f}")
+            gap = mean((late - fqi).dropna())
+            tables.row(env, setting, _in_range(group), *figures, f"{gap:.0f}")
