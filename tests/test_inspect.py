@@ -181,7 +181,7 @@ def test_schedules_stay_where_they_were_saved(monkeypatch):
 
 
 @pytest.fixture
-def _files(tmp_path):
+def _files(tmp_path, _short_inspections):
     small(PPO).learn(16).save("ppo")
     ARS("MlpPolicy", "Pendulum-v1").save("ars")
     for name, model in {
