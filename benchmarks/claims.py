@@ -13,7 +13,8 @@ from interference_monitor.studies import mean, rank_correlation
 
 EVIDENCE = Path(__file__).parent.parent / "docs" / "evidence"
 WIDTH = "policy_kwargs.net_arch"
-METHODS = ["FQI", "API-ORL", "API-SRNN", "API-OML", "steady.DQN"]
+API_METHODS = ["API-ORL", "API-SRNN", "API-OML"]
+METHODS = ["FQI", *API_METHODS, "steady.DQN"]
 Q_RANGES = {"Acrobot-v1": (-100, 0), "CartPole-v1": (0, 100)}
 QUARTERS = [f"quarter {number}/percent/head" for number in (1, 2, 3, 4)]
 
@@ -115,7 +116,7 @@ def _layers(runs: pd.DataFrame) -> None:
     tables.header("The last layer's percentage of the interference", "Task", "Method", *columns)
     figure, axes = _figure(2)
     for axis, (env, part) in zip(axes, runs.groupby("env"), strict=True):
-        for method in METHODS[1:4]:
+        for method in API_METHODS:
             group = part[part["method"] == method]
             tables.row(env, method, *(f"{mean(group[name]):.0f}" for name in columns))
         shares = part.loc[part["method"] == "API-ORL", QUARTERS].to_numpy()
@@ -164,9 +165,10 @@ def _against_oml(runs: pd.DataFrame) -> None:
         tables.header(f"OML against each other method, {span}", "Task", "Method", *columns)
         for env, part in runs.groupby("env"):
             by_method = {name: group.set_index("seed") for name, group in part.groupby("method")}
-            oml = by_method.pop("API-OML")
-            for method in filter(by_method.__contains__, METHODS):
-                ours, theirs = oml.align(by_method[method], join="inner", axis=0)
+            for method in METHODS:
+                if method == "API-OML":
+                    continue
+                ours, theirs = by_method["API-OML"].align(by_method[method], join="inner", axis=0)
                 gaps = (ours[prefix + n] - theirs[prefix + n] for n in ("return", "forgetting"))
                 ratio = _geometric(ours[prefix + "interference"] / theirs[prefix + "interference"])
                 tables.row(env, method, *(f"{mean(gap):.1f}" for gap in gaps), f"{ratio:.2g}")
