@@ -97,10 +97,7 @@ class Transitions:
 
     @staticmethod
     def concatenate(batches: Sequence[Transitions]) -> Transitions:
-        parts = [batch.columns() for batch in batches]
-        return Transitions.from_columns(
-            {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
-        )
+        return Transitions.from_columns(join_observations(batch.columns() for batch in batches))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a compressed NumPy archive at exactly `path`; a failed write leaves the old one."""
